@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(jax_ops LANGUAGES CXX)
+
+option(JAX_OPS_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+
+# The folder of an installed Python package, found without importing it.
+function(find_python_package package result)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "Building jax_ops needs ${package}, which ${Python_EXECUTABLE} does not have")
+  endif()
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(jaxlib JAXLIB_DIR)
+find_python_package(nanobind NANOBIND_PACKAGE_DIR)
+find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_PACKAGE_DIR}/cmake")
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_DIR}/include")
+# Quantisation must round exactly where the formulas do, so kernels ask for each FMA by name.
+target_compile_options(settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;$<$<BOOL:${JAX_OPS_WERROR}>:-Werror>>")
+
+function(add_extension name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  target_link_libraries(${name} PRIVATE settings)
+  target_compile_definitions(${name} PRIVATE JAX_OPS_MODULE=${name})
+  install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
+endfunction()
+
+add_extension(_host csrc/common/host_module.cc csrc/octree/bindings.cc csrc/octree/builder.cc)
+
+add_library(call OBJECT csrc/common/call.cc csrc/common/xla_call.cc)
+add_library(cpu_runtime OBJECT csrc/common/cpu/handlers.cc csrc/common/cpu/workers.cc)
+target_link_libraries(call PRIVATE settings)
+target_link_libraries(cpu_runtime PRIVATE settings)
+
+# One extension module for each instruction set. The linker never sees two sets together, so it
+# cannot merge an inline function, even one of the standard library's, across them.
+file(GLOB CPU_KERNELS CONFIGURE_DEPENDS csrc/*/cpu*.cc)
+function(add_cpu_module instruction_set)
+  add_extension(_cpu_${instruction_set} csrc/common/kernel_module.cc ${CPU_KERNELS})
+  target_link_libraries(_cpu_${instruction_set} PRIVATE call cpu_runtime)
+  target_compile_options(_cpu_${instruction_set} PRIVATE ${ARGN})
+endfunction()
+
+add_cpu_module(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_module(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_module(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()

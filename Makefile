@@ -1,0 +1,60 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc -type f)
+
+.PHONY: run test lint format bench build clean
+
+run: build $(VENV)/examples.stamp
+	$(BIN)/python -m jax_ops
+	$(BIN)/python -m examples.quickstart
+
+test: lint
+	$(BIN)/python -m pytest -n auto
+
+lint: build $(VENV)/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/dev.stamp
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: build $(VENV)/examples.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+build: $(VENV)/build.stamp
+
+clean:
+	rm -rf $(VENV) build
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jax_ops needs Python 3.11 or later: name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the list of requirements at a place in pyproject.toml.
+define install
+	$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); print(*$(1), sep="\n")' > $@.txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $@.txt $(2)
+	mv $@.txt $@
+endef
+
+$(VENV)/tools.stamp: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(call install,p["build-system"]["requires"] + p["project"]["dependencies"],cmake ninja)
+
+$(VENV)/examples.stamp: $(VENV)/tools.stamp
+	$(call install,p["project"]["optional-dependencies"]["examples"])
+
+$(VENV)/dev.stamp: $(VENV)/examples.stamp
+	$(call install,p["project"]["optional-dependencies"]["dev"])
+
+# Without build isolation, so that build/ is reused and only changed files compile again.
+$(VENV)/build.stamp: $(VENV)/tools.stamp CMakeLists.txt $(NATIVE)
+	@echo "Compiling the kernels. The first time takes a few minutes."
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --disable-pip-version-check \
+	  --no-build-isolation --no-deps --editable . --config-settings=build-dir=build
+	touch $@

@@ -1,0 +1,1 @@
+"""Times the ops beside plain JAX. Run `python -m benchmarks --help`."""

@@ -1,0 +1,143 @@
+"""Finds workloads, checks that their contestants agree, and times them in turn."""
+
+import dataclasses
+import enum
+import functools
+import importlib
+import pkgutil
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import ops
+
+
+class Role(enum.Enum):
+    OURS = enum.auto()
+    PLAIN = enum.auto()
+    FLOOR = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Contestant:
+    name: str
+    role: Role
+    run: Callable[..., Any]
+    arguments: Sequence[Any]
+    same_result: bool = True  # False for a floor, or for dropout with another random stream.
+    time_factor: float = 1.0  # For a floor that is a rate: the workload's size over its own.
+    jit: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    description: str
+    contestants: Sequence[Contestant]  # Ours comes first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    contestant: Contestant
+    compile: float | None
+    median: float
+    fastest: float
+    slowest: float
+
+
+def find_workloads() -> dict[str, Callable[[], Workload]]:
+    """Each module of `benchmarks.ops` lists its own in `WORKLOADS`."""
+    names = (f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__))
+    return {k: v for name in names for k, v in importlib.import_module(name).WORKLOADS.items()}
+
+
+def normal(seed: int, *shape: int) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def training_steps(
+    op: Callable[..., jax.Array],
+    plain: dict[str, Callable[..., jax.Array]],
+    parameters: Sequence[jax.Array],
+    constants: Sequence[Any] = (),
+    same_result: bool = True,
+) -> list[Contestant]:
+    """`op(*parameters, *constants)`, its twin and its rivals, each with all its gradients."""
+
+    def step(function: Callable[..., jax.Array], dy: Any, parameters: Any, constants: Any) -> Any:
+        y, vjp = jax.vjp(lambda *moving: function(*moving, *constants), *parameters)
+        return y, vjp(dy)
+
+    arguments = (
+        normal(99, *jax.eval_shape(op, *parameters, *constants).shape),
+        parameters,
+        constants,
+    )
+    twin = functools.partial(op, implementation="xla")
+    entries = [("jax_ops", Role.OURS, op, True), ('implementation="xla"', Role.PLAIN, twin, True)]
+    entries += [(name, Role.PLAIN, function, same_result) for name, function in plain.items()]
+    return [
+        Contestant(name, role, functools.partial(step, function), arguments, same)
+        for name, role, function, same in entries
+    ]
+
+
+def memory_floor(ours: Contestant) -> Contestant:
+    """XLA reading x and the cotangent, and writing arrays of both sizes, with one multiply each."""
+    dy, (x, *_), _ = ours.arguments
+    return Contestant("floor: memory", Role.FLOOR, lambda a, b: (a * 1.5, b * 1.5), (x, dy), False)
+
+
+def arithmetic_floor(operations: float) -> Contestant:
+    """The workload's useful operations at XLA's rate for a 1024-cubed matrix product."""
+    matrices = normal(1, 1024, 1024), normal(2, 1024, 1024)
+    factor = operations / (2 * 1024**3)
+    return Contestant("floor: arithmetic", Role.FLOOR, jnp.matmul, matrices, False, factor)
+
+
+def measure(workload: Workload, rounds: int) -> list[Timing]:
+    runs, compile_times, expected = [], [], None
+    for contestant in workload.contestants:
+        run, start = contestant.run, time.perf_counter()
+        if contestant.jit:
+            run = jax.jit(run).lower(*contestant.arguments).compile()
+        compile_times.append(time.perf_counter() - start if contestant.jit else None)
+        runs.append(functools.partial(run, *contestant.arguments))
+        result = jax.block_until_ready(runs[-1]())
+        if expected is None:
+            expected = result
+        elif contestant.same_result:
+            _check_agreement(contestant.name, result, expected)
+
+    # In turn, so that a slow spell of the machine falls on all alike.
+    samples = [[_time(run) for run in runs] for _ in range(rounds)]
+    timings = []
+    for index, contestant in enumerate(workload.contestants):
+        times = [sample[index] * contestant.time_factor for sample in samples]
+        spread = statistics.median(times), min(times), max(times)
+        timings.append(Timing(contestant, compile_times[index], *spread))
+    return timings
+
+
+def _time(run: Callable[[], Any]) -> float:
+    """The median of as many runs as fit in a tenth of a second, and at least one."""
+    times: list[float] = []
+    while sum(times) < 0.1:
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _check_agreement(name: str, found: Any, expected: Any) -> None:
+    for theirs, ours in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        error = float(jnp.linalg.norm((theirs - ours).ravel()) / jnp.linalg.norm(ours.ravel()))
+        # Loose enough for TF32, and for a rival that rounds a few near-ties the other way.
+        if not error < 5e-3:
+            raise AssertionError(f"{name} differs from jax_ops: the relative error is {error:.1e}")

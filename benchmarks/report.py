@@ -1,0 +1,44 @@
+"""Timings as text."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+
+from benchmarks.harness import Role, Timing, Workload
+from jax_ops._ffi.backends import BACKENDS
+
+
+def heading(freed_memory_kept: bool, rounds: int) -> str:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    heap = "kept in the heap" if freed_memory_kept else "left to the system's allocator"
+    return (
+        f"jax {jax.__version__} on {jax.devices()[0].device_kind}; {cores} cores, "
+        f"{BACKENDS['cpu'].name} kernels; freed memory is {heap}.\n"
+        f"Forward pass and all gradients in float32. Medians of {rounds} rounds, in ms."
+    )
+
+
+def table(name: str, workload: Workload, timings: Sequence[Timing]) -> str:
+    ours = timings[0].median
+    lines = [
+        f"\n{name}: {workload.description}",
+        f"  {'':<26}{'compile':>9}{'run':>10}{'range':>21}{'/ jax_ops':>11}",
+    ]
+    for timing in timings:
+        compile_time = "" if timing.compile is None else f"{timing.compile * 1e3:.0f}"
+        spread = f"{timing.fastest * 1e3:.2f} - {timing.slowest * 1e3:.2f}"
+        lines.append(
+            f"  {timing.contestant.name:<26}{compile_time:>9}{timing.median * 1e3:>10.2f}"
+            f"{spread:>21}{timing.median / ours:>11.2f}"
+        )
+    plain, floor = (
+        min((timing.median for timing in timings if timing.contestant.role is role), default=0)
+        for role in (Role.PLAIN, Role.FLOOR)
+    )
+    if plain and floor:
+        lines.append(
+            f"  {plain / ours:.1f}x as fast as the best plain JAX, "
+            f"in {ours / floor:.2f}x the floor's time"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,195 @@
+// LSQ on the CPU. The backward pass writes dx and the sums of fixed pieces, which are then added
+// in order, in float64.
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "common/cpu/memory.h"
+#include "common/cpu/scratch.h"
+#include "common/cpu/workers.h"
+#include "common/registry.h"
+#include "lsq/quantiser.h"
+
+namespace jax_ops::lsq {
+namespace {
+
+using enum Problem::Buffer;
+
+constexpr double kElementCost = 0.4;  // Nanoseconds.
+
+template <typename T, Convention kConvention, bool kBackward>
+class Pass {
+ public:
+  Pass(const Problem& problem, Workers& workers)
+      : problem_(problem), workers_(workers), totals_(problem.sums_size) {}
+
+  void Run() {
+    const Problem& p = problem_;
+    if (p.members.size() * p.outer * p.channels * p.inner > 0) {
+      // A table of parameters pays only if runs are short and several rows reuse it.
+      const bool long_runs = p.channels == 1 || p.inner >= (p.outer < 8 ? 16 : 128);
+      long_runs ? ByRuns() : ByColumns();
+    }
+    std::copy(totals_.begin(), totals_.end(), static_cast<A*>(p.sums));
+  }
+
+ private:
+  using A = Wide<T>;
+  using V = Vec<A>;
+
+  // A contiguous stretch of x, and of what goes with it.
+  struct Stretch {
+    Quantiser<kConvention, V> quantiser;
+    const T *x, *dy;
+    T* out;
+
+    JAX_OPS_INLINE void Step(int64_t at, auto lanes, V scale, V zero_point, V& scale_sum,
+                             V& zero_point_sum) const {
+      const V cotangent = kBackward ? Load(dy + at, lanes) : V{};
+      const Terms<V> terms = quantiser(Load(x + at, lanes), scale, zero_point, cotangent);
+      Store(out + at, kBackward ? terms.dx : terms.y, lanes);
+      scale_sum += KeepLanes(terms.scale_term, lanes);  // Spare lanes hold 0 / 0 if scale is 0.
+      zero_point_sum += terms.zero_point_term;
+    }
+  };
+
+  Stretch StretchAt(const Offsets<kBuffers>& member, int64_t element) const {
+    return {{Splat(A(problem_.low)), Splat(A(problem_.high))},
+            static_cast<const T*>(problem_.x) + member[kX] + element,
+            static_cast<const T*>(problem_.dy) + member[kDy] + element,
+            static_cast<T*>(problem_.out) + member[kOut] + element};
+  }
+
+  int64_t Place(Problem::Buffer buffer, const Offsets<kBuffers>& member, int64_t channel) const {
+    return member[buffer] + channel * problem_.channel_stride[buffer];
+  }
+  A Scale(const Offsets<kBuffers>& member, int64_t channel) const {
+    return static_cast<const A*>(problem_.scale)[Place(kScale, member, channel)];
+  }
+  A ZeroPoint(const Offsets<kBuffers>& member, int64_t channel) const {
+    return static_cast<const A*>(problem_.zero_point)[Place(kZeroPoint, member, channel)];
+  }
+  void AddToTotals(int64_t place, A scale_sum, A zero_point_sum) {
+    totals_[place] += scale_sum;
+    totals_[place + 1] += zero_point_sum;
+  }
+
+  // Vectorises along `inner`, where the parameters stay the same.
+  void ByRuns() {
+    constexpr int64_t kPiece = 2048;  // Short enough to sum in float32.
+    struct Partial {
+      int64_t place;
+      A scale_sum, zero_point_sum;
+    };
+    const Problem& p = problem_;
+    const int64_t pieces_in_run = CeilDiv(p.inner, kPiece), runs_in_member = p.outer * p.channels;
+    const int64_t pieces = p.members.size() * runs_in_member * pieces_in_run;
+    Scratch<Partial> partials(kBackward ? pieces : 0);
+    const double cost = 15 + kElementCost * p.inner / pieces_in_run;
+    workers_.ForRanges(pieces, cost, [&](int64_t begin, int64_t end, int) {
+      for (int64_t piece = begin; piece < end; ++piece) {
+        const int64_t run = piece / pieces_in_run, start = piece % pieces_in_run * kPiece;
+        const auto member = p.members[run / runs_in_member];
+        const int64_t channel = run % p.channels;
+        const Stretch stretch = StretchAt(member, run % runs_in_member * p.inner + start);
+        const V scale = Splat(Scale(member, channel));
+        const V zero_point = Splat(ZeroPoint(member, channel));
+        V scale_sum = {}, zero_point_sum = {};
+        ForVectors<A>(std::min(kPiece, p.inner - start),
+                      [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
+                        stretch.Step(at, lanes, scale, zero_point, scale_sum, zero_point_sum);
+                      });
+        if constexpr (kBackward) {
+          partials[piece] = {Place(kSums, member, channel), Sum(scale_sum), Sum(zero_point_sum)};
+        }
+      }
+    });
+    for (int64_t piece = 0; kBackward && piece < pieces; ++piece) {
+      AddToTotals(partials[piece].place, partials[piece].scale_sum, partials[piece].zero_point_sum);
+    }
+  }
+
+  // Calls visit(index, channel) for `count` columns from `first` on.
+  void ForChannelsOfColumns(int64_t first, int64_t count, auto&& visit) const {
+    const int64_t inner = problem_.inner, channels = problem_.channels;
+    int64_t within = first % inner, channel = first / inner % channels;
+    for (int64_t index = 0; index < count; ++index) {
+      visit(index, channel);
+      if (++within < inner) continue;
+      within = 0;
+      if (++channel == channels) channel = 0;
+    }
+  }
+
+  // Vectorises across channels: a member is a matrix whose columns each have their own parameters.
+  void ByColumns() {
+    constexpr int64_t kTileRows = 128, kTileColumns = 1024, kNarrowest = 256;
+    const Problem& p = problem_;
+    // Narrow rows are joined into wider ones that are a whole number of vectors.
+    const int64_t period = p.channels * p.inner, size = p.outer * period;
+    const int64_t joined = RoundUp(kNarrowest, std::lcm<int64_t>(period, kLanes<A>));
+    const int64_t width = period < kNarrowest ? std::min(size, joined) : period;
+    const int64_t down = CeilDiv(size, width * kTileRows), across = CeilDiv(width, kTileColumns);
+    const int64_t tiles = p.members.size() * down * across;
+    const int64_t pitch = RoundUp(CeilDiv(width, across), kLanes<A>);
+    Scratch<A> partials(kBackward ? tiles * 2 * pitch : 0);
+
+    const auto process = [&](int64_t tile) {
+      const auto member = p.members[tile / (down * across)];
+      const int64_t left = tile % across * pitch, columns = std::min(pitch, width - left);
+      alignas(64) A scales[kTileColumns], zero_points[kTileColumns];
+      ForChannelsOfColumns(left, pitch, [&](int64_t column, int64_t channel) {
+        scales[column] = Scale(member, channel);
+        zero_points[column] = ZeroPoint(member, channel);
+      });
+      A* const sums = kBackward ? &partials[tile * 2 * pitch] : nullptr;
+      if constexpr (kBackward) std::fill_n(sums, 2 * pitch, A(0));
+      int64_t start = tile / across % down * kTileRows * width + left;
+      for (int row = 0; row < kTileRows && start < size; ++row, start += width) {
+        const Stretch stretch = StretchAt(member, start);
+        ForVectors<A>(std::min(columns, size - start),
+                      [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
+                        V scale_sum = kBackward ? Load(sums + at) : V{};
+                        V zero_point_sum = kBackward ? Load(sums + pitch + at) : V{};
+                        stretch.Step(at, lanes, Load(scales + at), Load(zero_points + at),
+                                     scale_sum, zero_point_sum);
+                        if constexpr (kBackward) {
+                          Store(sums + at, scale_sum);
+                          Store(sums + pitch + at, zero_point_sum);
+                        }
+                      });
+      }
+    };
+    const double cost = kElementCost * size / (down * across) + pitch;
+    workers_.ForRanges(tiles, cost, [&](int64_t begin, int64_t end, int) {
+      for (int64_t tile = begin; tile < end; ++tile) process(tile);
+    });
+
+    for (int64_t tile = 0; kBackward && tile < tiles; ++tile) {
+      const auto member = p.members[tile / (down * across)];
+      const int64_t left = tile % across * pitch;
+      const A* sums = &partials[tile * 2 * pitch];
+      ForChannelsOfColumns(left, std::min(pitch, width - left), [&](int64_t at, int64_t channel) {
+        AddToTotals(Place(kSums, member, channel), sums[at], sums[pitch + at]);
+      });
+    }
+  }
+
+  const Problem& problem_;
+  Workers& workers_;
+  std::vector<double> totals_;
+};
+
+template <bool kBackward>
+void Run(Call& call, Workers& workers) {
+  const Problem problem = Parse(call, kBackward);
+  Specialise(problem, [&]<typename T, Convention kConvention>() {
+    Pass<T, kConvention, kBackward>(problem, workers).Run();
+  });
+}
+
+const Registration<Workers> forward("lsq_forward", Run<false>);
+const Registration<Workers> backward("lsq_backward", Run<true>);
+
+}  // namespace
+}  // namespace jax_ops::lsq

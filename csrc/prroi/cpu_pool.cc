@@ -1,0 +1,273 @@
+// The two PrRoI kernels that read the feature map: the forward pass and the boxes' gradient.
+// Both vectorise over channels, so a channels-first map is transposed a slab at a time.
+#include <array>
+#include <vector>
+
+#include "common/cpu/transpose.h"
+#include "common/registry.h"
+#include "prroi/cpu_tables.h"
+
+namespace jax_ops::prroi {
+namespace {
+
+using enum Problem::Buffer;
+
+// Some channels of an image, channels last. Pixel (y, x) starts at data[origin + y * row_stride +
+// x * pixel_stride], and bins are as far apart as pixels.
+template <typename S>
+struct Map {
+  const S* data;
+  int64_t origin, row_stride, pixel_stride, channels;
+
+  template <typename A>
+  const S* Corner(const Span<A>& rows, const Span<A>& columns) const {
+    return data + (origin + rows.first * row_stride + columns.first * pixel_stride);
+  }
+};
+
+template <typename S, typename A = Wide<S>>
+void PoolBox(const Map<S> map, const BoxTable<A>& table, const BoxFormat& format, S* out) {
+  for (const Span<A> rows : std::span(table.rows, format.bins_down)) {
+    for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
+      const auto pool = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
+        Vec<A> total[vectors()] = {};
+        for (int64_t y = 0; y < rows.count; ++y) {
+          // Summing each row apart keeps a large bin accurate.
+          Vec<A> line[vectors()] = {};
+          const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
+          for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
+            const Vec<A> weight = Splat(columns.weights[x].value);
+            Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+              line[v] = Fma(weight, Load(pixel + v * kLanes<A>, lanes), line[v]);
+            });
+          }
+          const Vec<A> weight = Splat(rows.weights[y].value);
+          Unroll<vectors()>(
+              [&](auto v) JAX_OPS_INLINE_LAMBDA { total[v] = Fma(weight, line[v], total[v]); });
+        }
+        Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+          Store(out + channel + v * kLanes<A>, total[v], lanes);
+        });
+      };
+      ForChannelBlocks<A>(0, map.channels, pool);
+      out += map.pixel_stride;
+    }
+  }
+}
+
+// The derivatives of the sum of dy times the output, by x1, y1, x2 and y2.
+template <typename S, typename A = Wide<S>>
+std::array<double, 4> DifferentiateBox(const Map<S> map, const BoxTable<A>& table,
+                                       const BoxFormat& format, const S* dy) {
+  using V = Vec<A>;
+  std::array<double, 4> totals = {};
+  for (const Span<A> rows : std::span(table.rows, format.bins_down)) {
+    V sums[4] = {};
+    for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
+      const auto add = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
+        V cotangent[vectors()];
+        Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+          cotangent[v] = Load(dy + channel + v * kLanes<A>, lanes);
+        });
+        for (int64_t y = 0; y < rows.count; ++y) {
+          V line = {}, by_left = {}, by_right = {};
+          const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
+          for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
+            V halves[2];  // Two chains, for latency.
+            Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+              const V value = Load(pixel + v * kLanes<A>, lanes);
+              halves[v % 2] =
+                  v < 2 ? cotangent[v] * value : Fma(cotangent[v], value, halves[v % 2]);
+            });
+            V product = halves[0];
+            if constexpr (vectors() > 1) product += halves[1];
+            line = Fma(Splat(columns.weights[x].value), product, line);
+            by_left = Fma(Splat(columns.weights[x].by_low), product, by_left);
+            by_right = Fma(Splat(columns.weights[x].by_high), product, by_right);
+          }
+          const Weight<A>& weight = rows.weights[y];
+          sums[0] = Fma(Splat(weight.value), by_left, sums[0]);
+          sums[1] = Fma(Splat(weight.by_low), line, sums[1]);
+          sums[2] = Fma(Splat(weight.value), by_right, sums[2]);
+          sums[3] = Fma(Splat(weight.by_high), line, sums[3]);
+        }
+      };
+      ForChannelBlocks<A>(0, map.channels, add);
+      dy += map.pixel_stride;
+    }
+    for (int edge = 0; edge < 4; ++edge) totals[edge] += Sum(sums[edge]);
+  }
+  return totals;
+}
+
+// Shows each regular box its image, in parts of some channels each.
+template <typename T>
+class Reader {
+ public:
+  using A = Wide<T>;
+
+  Reader(const Problem& problem, Workers& workers)
+      : tables(problem, workers),
+        part_channels(problem.channels_first || tables.all().size() < 16
+                          ? std::min<int64_t>(64, RoundUp(problem.channels, kLanes<A>))
+                          : problem.channels),
+        parts(problem.channels ? CeilDiv(problem.channels, part_channels) : 0),
+        problem_(problem),
+        workers_(workers) {}
+
+  // Calls visit(map, table, part) with the map in place.
+  void ChannelsLast(auto&& visit) {
+    const int64_t channels = problem_.channels, items = tables.regular().size() * parts;
+    if (items == 0) return;
+    workers_.ForRanges(items, tables.Cost(channels) / items, [&](int64_t begin, int64_t end, int) {
+      for (int64_t item = begin; item < end; ++item) {
+        const BoxTable<A>& table = *tables.regular()[item / parts];
+        const int64_t part = item % parts;
+        visit(Map<T>{static_cast<const T*>(problem_.x), table.offsets[kX] + part * part_channels,
+                     problem_.width * channels, channels, ChannelsOf(part)},
+              table, part);
+      }
+    });
+  }
+
+  // Calls visit(map, table, part, bins) with a transposed slab, and room for one box's bins.
+  void ChannelsFirst(auto&& visit) {
+    const std::vector<Boxes> groups = Group();
+    WorkerScratch<A> slabs(workers_), bins(workers_);
+    const auto task = [&](int64_t index, int worker) {
+      const Boxes boxes = groups[index / parts];
+      const Map<A> map = LoadSlab(boxes, index % parts, slabs, worker);
+      A* room = bins.Reserve(worker, problem_.bins() * part_channels);
+      for (const BoxTable<A>* table : boxes) visit(map, *table, index % parts, room);
+    };
+    workers_.ForEach(groups.size() * parts, 2 * tables.Cost(problem_.channels), task);
+  }
+
+  const Tables<A> tables;
+  const int64_t part_channels, parts;
+
+ private:
+  using Boxes = std::span<const BoxTable<A>* const>;
+
+  int64_t ChannelsOf(int64_t part) const {
+    return std::min(part_channels, problem_.channels - part * part_channels);
+  }
+
+  // The boxes of an image share a slab, unless the workers would then have too few tasks.
+  std::vector<Boxes> Group() const {
+    const Boxes all = tables.regular();
+    const size_t most = std::max<size_t>(CeilDiv(all.size() * parts, 2 * workers_.count()), 16);
+    std::vector<Boxes> groups;
+    for (size_t start = 0; start < all.size(); start += groups.back().size()) {
+      size_t count = 1;
+      while (count < most && start + count < all.size() &&
+             all[start + count]->image == all[start]->image) {
+        ++count;
+      }
+      groups.push_back(all.subspan(start, count));
+    }
+    return groups;
+  }
+
+  // Transposes, of each row, the stretch that the boxes touch.
+  Map<A> LoadSlab(Boxes boxes, int64_t part, WorkerScratch<A>& slabs, int worker) const {
+    const int64_t height = problem_.height, width = problem_.width;
+    std::vector<PixelRange> touched(height, {width, 0});
+    int64_t top = height, bottom = 0;
+    for (const BoxTable<A>* table : boxes) {
+      top = std::min(top, table->down.first);
+      bottom = std::max(bottom, table->down.end);
+      for (int64_t y = table->down.first; y < table->down.end; ++y) {
+        touched[y] = {std::min(touched[y].first, table->across.first),
+                      std::max(touched[y].end, table->across.end)};
+      }
+    }
+    const int64_t row_stride = width * part_channels, plane = height * width;
+    A* slab = slabs.Reserve(worker, (bottom - top) * row_stride);
+    const T* image =
+        static_cast<const T*>(problem_.x) + boxes[0]->offsets[kX] + part * part_channels * plane;
+    // A few planes at a time, so that the prefetcher can follow them.
+    for (int64_t channel = 0; channel < ChannelsOf(part); channel += kLanes<A>) {
+      for (int64_t y = top; y < bottom; ++y) {
+        const auto [first, end] = touched[y];
+        if (first >= end) continue;
+        Transpose(image + channel * plane + y * width + first, plane,
+                  slab + (y - top) * row_stride + first * part_channels + channel, part_channels,
+                  std::min<int64_t>(kLanes<A>, ChannelsOf(part) - channel), end - first);
+      }
+    }
+    return {slab, -top * row_stride, row_stride, part_channels, ChannelsOf(part)};
+  }
+
+  const Problem& problem_;
+  Workers& workers_;
+};
+
+void Forward(Call& call, Workers& workers) {
+  const Problem problem = Parse(call, Pass::kForward);
+  WithFloatType(problem.dtype, [&]<typename T>() {
+    using A = Wide<T>;
+    Reader<T> reader(problem, workers);
+    T* const pooled = static_cast<T*>(problem.pooled);
+    const int64_t bins = problem.bins();
+    if (problem.channels_first) {
+      reader.ChannelsFirst([&](const Map<A>& map, const BoxTable<A>& table, int64_t part, A* room) {
+        PoolBox(map, table, problem.format, room);
+        T* out = pooled + table.offsets[kPooled] + part * reader.part_channels * bins;
+        Transpose(room, map.pixel_stride, out, bins, bins, map.channels);
+      });
+    } else {
+      reader.ChannelsLast([&](const Map<T>& map, const BoxTable<A>& table, int64_t part) {
+        T* out = pooled + table.offsets[kPooled] + part * reader.part_channels;
+        PoolBox(map, table, problem.format, out);
+      });
+    }
+    for (const BoxTable<A>& table : reader.tables.all()) {
+      if (table.box.kind == Box::kRegular) continue;
+      const Vec<A> fill = Splat<A>(table.box.kind == Box::kInvalid ? NAN : 0);
+      T* out = pooled + table.offsets[kPooled];
+      ForVectors<A>(bins * problem.channels,
+                    [&](int64_t at, auto lanes) { Store(out + at, fill, lanes); });
+    }
+  });
+}
+
+void BoxBackward(Call& call, Workers& workers) {
+  const Problem problem = Parse(call, Pass::kBoxBackward);
+  WithFloatType(problem.dtype, [&]<typename T>() {
+    using A = Wide<T>;
+    Reader<T> reader(problem, workers);
+    const auto boxes = reader.tables.all();
+    std::vector<std::array<double, 4>> partials(boxes.size() * reader.parts);
+    const auto partial = [&](const BoxTable<A>& table, int64_t part) -> auto& {
+      return partials[(&table - boxes.data()) * reader.parts + part];
+    };
+    const T* const pooled = static_cast<const T*>(problem.pooled);
+    const int64_t bins = problem.bins();
+    if (problem.channels_first) {
+      reader.ChannelsFirst([&](const Map<A>& map, const BoxTable<A>& table, int64_t part, A* room) {
+        const T* dy = pooled + table.offsets[kPooled] + part * reader.part_channels * bins;
+        Transpose(dy, bins, room, map.pixel_stride, map.channels, bins);
+        partial(table, part) = DifferentiateBox<A>(map, table, problem.format, room);
+      });
+    } else {
+      reader.ChannelsLast([&](const Map<T>& map, const BoxTable<A>& table, int64_t part) {
+        const T* dy = pooled + table.offsets[kPooled] + part * reader.part_channels;
+        partial(table, part) = DifferentiateBox(map, table, problem.format, dy);
+      });
+    }
+    for (const BoxTable<A>& table : boxes) {
+      double sums[4] = {};
+      for (int64_t part = 0; part < reader.parts; ++part) {
+        for (int edge = 0; edge < 4; ++edge) sums[edge] += partial(table, part)[edge];
+      }
+      problem.WriteBoxGradient(table.offsets[kBoxGradient], table.box.kind, sums);
+    }
+  });
+}
+
+const Registration<Workers> forward("prroi_forward", Forward);
+const Registration<Workers> box_backward("prroi_box_backward", BoxBackward);
+
+}  // namespace
+}  // namespace jax_ops::prroi

@@ -1,0 +1,153 @@
+// What the three CPU kernels share: each box's weights, clipped to the map, and the boxes of each
+// image. Boxes and images are numbered through all members of the batch.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "common/cpu/memory.h"
+#include "common/cpu/scratch.h"
+#include "prroi/problem.h"
+
+namespace jax_ops::prroi {
+
+// The pixels of one bin along one axis.
+template <typename A>
+struct Span {
+  int64_t first, count;
+  Weight<A>* weights;
+};
+
+template <typename A>
+struct BoxTable {
+  Box box;
+  int64_t image;
+  Offsets<Problem::kBuffers> offsets;  // Of the box's own image, row and bins.
+  Span<A>*rows, *columns;              // One for each bin.
+  PixelRange down, across;             // All that the box touches.
+};
+
+template <typename A>
+class Tables {
+ public:
+  Tables(const Problem& problem, Workers& workers)
+      : size_(problem.members.size() * problem.boxes),
+        boxes_(size_),
+        spans_(size_ * (problem.format.bins_down + problem.format.bins_across)),
+        starts_(problem.members.size() * problem.format.images + 1) {
+    const std::vector<int64_t> weight_starts = FindSpans(problem);
+    weights_.Reserve(weight_starts.back());
+    const double cost = 12.0 * weight_starts.back() / std::max<int64_t>(size_, 1);
+    workers.ForRanges(size_, cost, [&](int64_t begin, int64_t end, int) {
+      for (int64_t index = begin; index < end; ++index) {
+        const BoxTable<A>& table = boxes_[index];
+        if (table.box.kind != Box::kRegular) continue;
+        Weight<A>* next = weights_.data() + weight_starts[index];
+        Weigh(table.box.y, {table.rows, size_t(problem.format.bins_down)}, next);
+        Weigh(table.box.x, {table.columns, size_t(problem.format.bins_across)}, next);
+      }
+    });
+    SortByImage();
+  }
+
+  std::span<const BoxTable<A>> all() const { return {boxes_.data(), size_t(size_)}; }
+  // The regular boxes, by image and then in their given order.
+  std::span<const BoxTable<A>* const> regular() const { return sorted_; }
+  std::span<const BoxTable<A>* const> OfImage(int64_t image) const {
+    return regular().subspan(starts_[image], starts_[image + 1] - starts_[image]);
+  }
+
+  // About how many nanoseconds it takes to visit every bin's pixels with this many channels.
+  double Cost(int64_t channels) const { return visits_ * (1 + 0.04 * channels); }
+
+ private:
+  // Returns where each box's weights start, and their total at the end.
+  std::vector<int64_t> FindSpans(const Problem& problem) {
+    using enum Problem::Buffer;
+    const BoxFormat& format = problem.format;
+    std::vector<int64_t> starts(size_ + 1);
+    for (int64_t index = 0; index < size_; ++index) {
+      const int64_t member = index / problem.boxes, row = index % problem.boxes;
+      BoxTable<A>& table = boxes_[index];
+      table.offsets = problem.members[member];
+      table.offsets.of[kRois] += row * format.columns;
+      table.offsets.of[kBoxGradient] += row * format.columns;
+      table.offsets.of[kPooled] += row * problem.bins() * problem.channels;
+      table.box = format.Read(table.offsets[kRois]);
+      starts[index + 1] = starts[index];
+      if (table.box.kind != Box::kRegular) continue;
+      table.image = member * format.images + table.box.image;
+      table.offsets.of[kX] += table.box.image * problem.image_size();
+      table.rows = &spans_[index * (format.bins_down + format.bins_across)];
+      table.columns = table.rows + format.bins_down;
+      const int64_t down =
+          Cut(table.box.y, problem.height, {table.rows, size_t(format.bins_down)}, table.down);
+      const int64_t across = Cut(table.box.x, problem.width,
+                                 {table.columns, size_t(format.bins_across)}, table.across);
+      starts[index + 1] += down + across;
+      visits_ += double(down) * across + problem.bins();
+    }
+    return starts;
+  }
+
+  // Returns the spans' total length.
+  static int64_t Cut(const Side& side, int64_t size, std::span<Span<A>> spans, PixelRange& whole) {
+    int64_t total = 0;
+    whole = {size, 0};
+    for (size_t bin = 0; bin < spans.size(); ++bin) {
+      const PixelRange pixels = side.Pixels(bin, size);
+      spans[bin] = {pixels.first, pixels.end - pixels.first, nullptr};
+      total += spans[bin].count;
+      whole = {std::min(whole.first, pixels.first), std::max(whole.end, pixels.end)};
+    }
+    return total;
+  }
+
+  static void Weigh(const Side& side, std::span<Span<A>> spans, Weight<A>*& next) {
+    for (size_t bin = 0; bin < spans.size(); ++bin) {
+      spans[bin].weights = next;
+      for (int64_t index = 0; index < spans[bin].count; ++index) {
+        const Weight<double> weight = side.At(bin, spans[bin].first + index);
+        *next++ = {A(weight.value), A(weight.by_low), A(weight.by_high)};
+      }
+    }
+  }
+
+  void SortByImage() {
+    for (const BoxTable<A>& table : all()) {
+      if (table.box.kind == Box::kRegular) ++starts_[table.image];
+    }
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    sorted_.resize(starts_.back());
+    for (int64_t index = size_ - 1; index >= 0; --index) {
+      const BoxTable<A>& table = boxes_[index];
+      if (table.box.kind == Box::kRegular) sorted_[--starts_[table.image]] = &table;
+    }
+  }
+
+  int64_t size_;
+  Scratch<BoxTable<A>> boxes_;
+  Scratch<Span<A>> spans_;
+  Scratch<Weight<A>> weights_;
+  std::vector<int64_t> starts_;
+  std::vector<const BoxTable<A>*> sorted_;
+  double visits_ = 0;
+};
+
+// Calls body(channel, vectors, lanes) for blocks that cover the channels and fit in registers.
+template <typename A, int kVectors = 8, typename Body>
+JAX_OPS_INLINE void ForChannelBlocks(int64_t channel, int64_t end, Body&& body) {
+  for (; channel + kVectors * kLanes<A> <= end; channel += kVectors * kLanes<A>) {
+    body(channel, std::integral_constant<int, kVectors>(), AllLanes());
+  }
+  if (channel == end) return;
+  if constexpr (kVectors > 1) {
+    ForChannelBlocks<A, kVectors / 2>(channel, end, body);
+  } else {
+    body(channel, std::integral_constant<int, 1>(), int(end - channel));
+  }
+}
+
+}  // namespace jax_ops::prroi

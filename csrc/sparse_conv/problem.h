@@ -1,0 +1,72 @@
+// The buffers of a sparse convolution, checked. The three kernels are the derivatives of
+//   sum over i and k of  x[table[i, k]] @ weight[k] @ y[i]
+// by y, x and weight, so each writes one of those and reads the other two.
+#pragma once
+
+#include "common/batch.h"
+#include "common/call.h"
+
+namespace jax_ops::sparse_conv {
+
+enum class Pass { kForward, kTransposed, kWeightGradient };
+
+struct Problem {
+  enum Buffer { kX, kWeight, kY, kTable, kBias, kBiased, kBuffers };
+
+  DType dtype, weight_dtype;  // The weight has `dtype`, or its wide type; its gradient the latter.
+  int64_t x_rows, y_rows, taps, x_channels, y_channels;
+  // Whether table[i, k] = j exactly when table[j, taps - 1 - k] = i.
+  bool symmetric;
+  void *x, *weight, *y;
+  int64_t x_size, weight_size, y_size;  // Of the whole buffers.
+  const int32_t* table;
+  // Null, or the bias in the wide type and the rows of the result that get it.
+  const void* bias;
+  const bool* biased;
+  Batch<kBuffers> members;
+
+  JAX_OPS_SHARED bool IsRow(int32_t entry) const { return uint64_t(entry) < uint64_t(x_rows); }
+};
+
+inline Problem Parse(Call& call, Pass pass) {
+  const auto next = [&](Pass writer, const char* name) -> const Tensor& {
+    return pass == writer ? call.NextResult(name) : call.NextOperand(name);
+  };
+  const Tensor& x = next(Pass::kTransposed, "x").OfFloatType().OfShape({kAny, kAny});
+  const Tensor& weight = next(Pass::kWeightGradient, "weight").OfShape({kAny, x.shape[1], kAny});
+  if (pass == Pass::kWeightGradient || weight.dtype != x.dtype) weight.OfType(WideOf(x.dtype));
+  const Tensor& y = next(Pass::kForward, "y").OfType(x.dtype).OfShape({kAny, weight.shape[2]});
+  const Tensor& table =
+      call.NextOperand("table").OfType(DType::kInt32).OfShape({y.shape[0], weight.shape[0]});
+  Require(y.shape[0] <= INT32_MAX, "the table must have fewer than 2^31 rows");
+  const bool symmetric = call.attributes().Int("symmetric");
+  Require(!symmetric || x.shape[0] == y.shape[0], "a symmetric table must have as many rows as x");
+
+  const bool has_bias = pass != Pass::kWeightGradient && call.attributes().Int("has_bias");
+  const Shape& result = (pass == Pass::kForward ? y : x).shape;
+  const Tensor& bias =
+      has_bias ? call.NextOperand("bias").OfType(WideOf(x.dtype)).OfShape({result[1]}) : x;
+  const Tensor& biased =
+      has_bias ? call.NextOperand("biased").OfType(DType::kBool).OfShape({result[0]}) : x;
+  call.Finish();
+  return {.dtype = x.dtype,
+          .weight_dtype = weight.dtype,
+          .x_rows = x.shape[0],
+          .y_rows = y.shape[0],
+          .taps = weight.shape[0],
+          .x_channels = x.shape[1],
+          .y_channels = y.shape[1],
+          .symmetric = symmetric,
+          .x = x.data,
+          .weight = weight.data,
+          .y = y.data,
+          .x_size = x.size,
+          .weight_size = weight.size,
+          .y_size = y.size,
+          .table = table.As<int32_t>(),
+          .bias = has_bias ? bias.data : nullptr,
+          .biased = has_bias ? biased.As<bool>() : nullptr,
+          .members = BatchOf(call, x, weight, y, table, bias, biased)};
+}
+
+}  // namespace jax_ops::sparse_conv

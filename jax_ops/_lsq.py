@@ -1,0 +1,284 @@
+"""Learned step size quantisation (Esser et al., 2020), with a zero point (Bhalgat et al., 2020)."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_ops import _ffi
+from jax_ops._checks import AnyArray, ArrayOrList, Checks, wide_dtype
+
+CONVENTIONS = ("lsq", "megengine", "torch")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(_ffi.Options):
+    qmin: int
+    qmax: int
+    axis: int | None
+    convention: str
+
+    def attributes(self) -> dict[str, int]:
+        convention = CONVENTIONS.index(self.convention)
+        return {"qmin": self.qmin, "qmax": self.qmax, "convention": convention}
+
+
+def lsq(
+    x: ArrayLike,
+    scale: ArrayOrList,
+    zero_point: ArrayOrList | None = None,
+    *,
+    qmin: int,
+    qmax: int,
+    axis: int | None = None,
+    grad_scale: ArrayLike = 1.0,
+    convention: str = "lsq",
+    implementation: str = "auto",
+) -> jax.Array:
+    """Rounds `x` to a grid whose step and zero point can be learned.
+
+    Args:
+        x: A floating-point array.
+        scale: The step: a scalar, or a vector of length `x.shape[axis]`.
+        zero_point: The code of zero, likewise. None is 0.
+        qmin: The lowest code.
+        qmax: The highest code.
+        axis: The axis that vector parameters follow.
+        grad_scale: A scalar factor on the gradients of `scale` and `zero_point`.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(code - zero_point) * scale`, with the shape and dtype of `x`.
+    """
+    check = Checks("lsq")
+    arrays, options = _parse(check, x, scale, zero_point, qmin, qmax, axis, convention)
+    options = dataclasses.replace(options, implementation=check.implementation(implementation))
+    return _lsq(*arrays, check.scalar("grad_scale", grad_scale), options=options)
+
+
+def lsq_quantize(
+    x: ArrayLike,
+    scale: ArrayOrList,
+    zero_point: ArrayOrList | None = None,
+    *,
+    qmin: int,
+    qmax: int,
+    axis: int | None = None,
+    convention: str = "lsq",
+) -> jax.Array:
+    """The integer codes behind `lsq` with the same arguments.
+
+    They have the smallest dtype of 8 to 32 bits that holds the range, unsigned if `qmin >= 0`.
+    NaN gets the code nearest 0.
+    """
+    check = Checks("lsq_quantize")
+    arrays, options = _parse(check, x, scale, zero_point, qmin, qmax, axis, convention)
+    return _lsq_quantize(*arrays, options=options)
+
+
+def lsq_init(x: ArrayLike, *, qmin: int, qmax: int, axis: int | None = None) -> jax.Array:
+    """A first step size for `x`, in float32: `2 * mean(|x|) / sqrt(qmax)`, and at least 1e-8.
+
+    With `axis`, there is one for each index along it.
+    """
+    check = Checks("lsq_init")
+    x = jnp.asarray(check.floats("x", x))
+    _, qmax = _parse_range(check, qmin, qmax)
+    check.integer("qmax", qmax, 1)
+    axis = None if axis is None else check.axis("axis", axis, x.shape)
+    others = [other for other in range(x.ndim) if other != axis]
+    count = max(math.prod(x.shape[other] for other in others), 1)
+    total = jnp.abs(x).sum(others, dtype=wide_dtype(x.dtype))
+    return jnp.maximum(total * (2 / (count * math.sqrt(qmax))), 1e-8).astype(jnp.float32)
+
+
+def _parse_range(check: Checks, qmin: Any, qmax: Any) -> tuple[int, int]:
+    qmin = check.integer("qmin", qmin, -(2**31), 2**32 - 2)
+    qmax = check.integer("qmax", qmax, -(2**31), 2**31 - 1 if qmin < 0 else 2**32 - 1)
+    if qmax <= qmin:
+        check.refuse("qmax", f"be above qmin = {qmin}", qmax)
+    return qmin, qmax
+
+
+def _parse(
+    check: Checks,
+    x: Any,
+    scale: Any,
+    zero_point: Any,
+    qmin: Any,
+    qmax: Any,
+    axis: Any,
+    convention: Any,
+) -> tuple[tuple[AnyArray, AnyArray, AnyArray | None], _Options]:
+    x = check.floats("x", x)
+    axis = None if axis is None else check.axis("axis", axis, x.shape)
+
+    def parameter(name: str, value: Any) -> AnyArray:
+        array = check.reals(name, value)
+        if array.ndim and axis is None:
+            check.refuse(name, "be a scalar when axis is None", f"shape {array.shape}")
+        if array.ndim:
+            why = f"to follow axis {axis} of x {x.shape}, or be a scalar"
+            check.shape(name, array, x.shape[axis], why=why)
+        return array
+
+    zero_point = None if zero_point is None else parameter("zero_point", zero_point)
+    convention = check.choice("convention", convention, CONVENTIONS)
+    options = _Options("xla", *_parse_range(check, qmin, qmax), axis, convention)
+    return (x, parameter("scale", scale), zero_point), options
+
+
+def _align(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, options: _Options
+) -> list[jax.Array]:
+    """Both parameters in the wide dtype, and in one shape that has the rank of `x`."""
+    pair = scale, jnp.zeros_like(scale, shape=()) if zero_point is None else zero_point
+    vector = jax.lax.broadcast_shapes(*(value.shape for value in pair))
+    shape = [n if vector and axis == options.axis else 1 for axis, n in enumerate(x.shape)]
+    wide = wide_dtype(x.dtype)
+    return [jnp.broadcast_to(value.astype(wide), vector).reshape(shape) for value in pair]
+
+
+@_ffi.jit_op(lambda x, *_: x.ndim)
+def _lsq(
+    x: jax.Array,
+    scale: jax.Array,
+    zero_point: jax.Array | None,
+    grad_scale: jax.Array,
+    options: _Options,
+) -> jax.Array:
+    grad_scale = jax.lax.stop_gradient(grad_scale).astype(wide_dtype(x.dtype))
+    scale, zero_point = (
+        _straight_through(grad_scale * value, value)
+        for value in _align(x, scale, zero_point, options)
+    )
+    return (_plain if options.implementation == "xla" else _native)(x, scale, zero_point, options)
+
+
+@_ffi.jit_op(lambda x, *_: x.ndim)
+def _lsq_quantize(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, options: _Options
+) -> jax.Array:
+    dtypes = ("uint8", "uint16", "uint32") if options.qmin >= 0 else ("int8", "int16", "int32")
+    dtype = next(
+        info.dtype
+        for info in map(np.iinfo, dtypes)
+        if info.min <= options.qmin and options.qmax <= info.max
+    )
+    code = _quantise(x, *_align(x, scale, zero_point, options), options).code
+    # Clipping again places NaN's 0, and mends limits that float32 cannot hold.
+    limits = np.array([options.qmin, options.qmax], dtype)
+    return jnp.clip(jnp.where(jnp.isnan(code), 0, code).astype(dtype), *limits)
+
+
+# The plain-JAX definition.
+
+
+class _Quantised(NamedTuple):
+    code: jax.Array
+    y: jax.Array
+    inside: jax.Array
+    error: jax.Array  # The derivative of y by the scale.
+
+
+def _quantise(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array, options: _Options
+) -> _Quantised:
+    low, high = float(options.qmin), float(options.qmax)
+    x = x.astype(scale.dtype)
+
+    def divide(x: jax.Array) -> jax.Array:
+        if options.convention == "torch":
+            return x * (1 / scale)
+        # XLA turns a division by a broadcast into a product, which moves near-ties. A divisor that
+        # seems to depend on x prevents that and, unlike a barrier, still fuses.
+        return x / jnp.where(jnp.isnan(x), x, scale)
+
+    ratio = jax.lax.stop_gradient(divide(x))
+    if options.convention == "torch":
+        zero_point = _straight_through(zero_point, jnp.clip(jnp.round(zero_point), low, high))
+        position = jnp.round(ratio) + zero_point
+    else:
+        position = ratio + zero_point
+    inside = (position >= low) & (position <= high)
+    code = jax.lax.stop_gradient(jnp.clip(position, low, high))
+    if options.convention == "megengine":
+        code = jax.lax.round(code, jax.lax.RoundingMethod.AWAY_FROM_ZERO)
+    elif options.convention == "lsq":
+        code = jnp.round(code)
+    steps = code - zero_point
+    # An infinite x must not reach the second derivatives through the branch that is not taken.
+    ratio = _straight_through(jnp.where(inside, x, 0) / scale, ratio)
+    error = jnp.where(inside, steps - ratio, code if options.convention == "megengine" else steps)
+    return _Quantised(code, steps * scale, inside, error)
+
+
+@jax.custom_jvp
+def _straight_through(path: jax.Array, value: jax.Array) -> jax.Array:
+    """Exactly `value`, with the derivative of `path`."""
+    # Under vmap, JAX sums a batched derivative wrongly unless the value is batched with it.
+    return jnp.where(True, value, path)
+
+
+_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[0]))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _plain(x: jax.Array, scale: jax.Array, zero_point: jax.Array, options: _Options) -> jax.Array:
+    return _quantise(x, scale, zero_point, options).y.astype(x.dtype)
+
+
+@_plain.defjvp
+def _plain_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x, scale, zero_point = primals
+    dx, dscale, dzero_point = tangents
+    quantised = _quantise(x, scale, zero_point, options)
+    shift = jnp.where(quantised.inside, dx.astype(scale.dtype), -scale * dzero_point)
+    dy = shift + quantised.error * dscale
+    return _plain(*primals, options), dy.astype(x.dtype)
+
+
+def _plain_backward(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array, dy: jax.Array, options: _Options
+) -> tuple[jax.Array, jax.Array]:
+    quantised, wide_dy = _quantise(x, scale, zero_point, options), dy.astype(scale.dtype)
+    axes = [axis for axis, extent in enumerate(scale.shape) if extent == 1]
+    terms = wide_dy * quantised.error, jnp.where(quantised.inside, 0, wide_dy)
+    sums = jnp.stack([term.sum(axes, keepdims=True) for term in terms], -1)
+    return jnp.where(quantised.inside, dy, 0), sums
+
+
+# The kernels. Every axis of x may be sharded.
+
+_forward = _ffi.Kernel(
+    "lsq_forward",
+    twin=lambda *arguments: (_plain(*arguments),),
+    results=lambda x, *_: [(x.shape, x.dtype)],
+)
+_backward = _ffi.Kernel(
+    "lsq_backward",
+    twin=_plain_backward,
+    results=lambda x, scale, *_: [(x.shape, x.dtype), ((*scale.shape, 2), scale.dtype)],
+)
+
+
+def _native_forward(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array, options: _Options
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    (y,) = _forward(x, scale, zero_point, options=options, split=x.ndim)
+    return y, (x, scale, zero_point)
+
+
+def _native_backward(options: _Options, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+    x, scale, zero_point = saved
+    dx, sums = _backward(x, scale, zero_point, dy, options=options, split=x.ndim)
+    return dx, sums[..., 0], -scale * sums[..., 1]
+
+
+_native = _ffi.differentiable(_native_forward, _native_backward)

@@ -1,0 +1,213 @@
+"""Precise RoI pooling (Jiang et al., 2018): exact means of the bilinear map over bins."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_ops import _ffi
+from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(_ffi.Options):
+    output_size: tuple[int, ...]
+    spatial_scale: float
+    channels_first: bool
+    images_shape: tuple[int, ...] = ()  # Of the kernels' x, which the backward one does not get.
+
+    def attributes(self) -> dict[str, int | float]:
+        return {"spatial_scale": self.spatial_scale, "channels_first": self.channels_first}
+
+
+def prroi_pool(
+    x: ArrayLike,
+    rois: ArrayOrList,
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    *,
+    layout: str = "NHWC",
+    implementation: str = "auto",
+) -> jax.Array:
+    """Averages a feature map over the bins of each box. Differentiable in the map and the boxes.
+
+    Args:
+        x: `(N, H, W, C)` images, or one `(H, W, C)` image.
+        rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)` boxes for each image;
+            or, for one image, `(R, 4)`. A negative index or a box with no area gives zeros. An
+            index of N or more, or an entry that is not finite, gives NaN.
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scale: A static factor from the boxes' units to pixels. Pixel (i, j) is at y = i,
+            x = j, and the map is zero outside the image.
+        layout: "NHWC" or "NCHW", for `x` and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(*rois.shape[:-1], ph, pw, C)`, or `(*rois.shape[:-1], C, ph, pw)`, in the dtype of `x`.
+    """
+    check = Checks("prroi_pool")
+    x, rois = check.floats("x", x), check.reals("rois", rois)
+    layout = check.choice("layout", layout, ("NHWC", "NCHW"))
+    if x.ndim not in (3, 4):
+        check.refuse("x", f"have the axes {layout}, or {layout[1:]} for one image", x.shape)
+    if x.ndim == 3:
+        check.shape("rois", rois, "R", 4, why=f"for the one image x {x.shape}")
+    elif rois.ndim == 2 and rois.shape[1] == 5:
+        if rois.dtype in (jnp.bfloat16, jnp.float16):
+            expected = "be float32 or wider when it holds image indices"
+            check.refuse("rois", expected, rois.dtype, TypeError)
+    else:
+        check.shape("rois", rois, x.shape[0], "R", 4, why=f"or (R, 5) for the images x {x.shape}")
+    options = _Options(
+        check.implementation(implementation),
+        check.integers("output_size", output_size, 2, 1),
+        check.positive("spatial_scale", spatial_scale),
+        layout == "NCHW",
+    )
+    return _prroi_pool(x, rois, options=options)
+
+
+@_ffi.jit_op(lambda x, rois: rois.ndim - 2)
+def _prroi_pool(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
+    # Every form becomes stacks of images, each with a list of boxes. A row of 4 is on image 0.
+    if rois.shape[-1] == 4:
+        x = jnp.expand_dims(x, -4)
+    rois = rois.astype(np.promote_types(wide_dtype(x.dtype), wide_dtype(rois.dtype)))
+    options = dataclasses.replace(options, images_shape=x.shape)
+    return (_plain if options.implementation == "xla" else _native)(x, rois, options)
+
+
+# The plain-JAX definition. csrc/prroi/geometry.h has the same formulas.
+
+
+def _weights_and_slopes(
+    low: jax.Array, high: jax.Array, bins: int, size: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each pixel's weight in each bin, and its derivatives by both edges; each (R, bins, size)."""
+    low, high = low[:, None, None], high[:, None, None]
+    places = np.linspace(0, 1, bins + 1, dtype=low.dtype)[None, :, None]
+    pixels = np.arange(-1, size + 1, dtype=low.dtype)[None, None, :]
+    # Relative to each pixel. Going by way of a nearby one keeps a tiny box's digits.
+    anchor = jnp.round(jnp.clip(low, 0, size))
+    edges = (low - anchor) * (1 - places) + (high - anchor) * places - (pixels - anchor)
+    starts, stops, width = edges[:, :-1], edges[:, 1:], (high - low) / bins
+
+    # The part of each bin between two neighbouring pixels, where the map is linear.
+    start = starts[..., :-1]
+    length = jnp.clip(jnp.minimum(stops[..., :-1], -starts[..., 1:]), 0, jnp.minimum(width, 1))
+    share, centre = length / width, jnp.clip(start, 0, 1) + length / 2
+    weights = (share * centre)[..., :-1] + (share * (1 - centre))[..., 1:]
+
+    # Moving an edge moves each point of the box in proportion, along the map's slope there.
+    within_bin = jnp.minimum(jnp.maximum(-start, 0) + length / 2, width) / width
+    place = places[:, :-1] + within_bin / bins
+    narrow = [-jnp.diff(share * moved) for moved in (1 - place, place)]
+    # Leibniz's rule cancels in narrow bins, as the form above does in wide ones.
+    tent = jnp.maximum(1 - jnp.abs(edges[..., 1:-1]), 0)
+    by_start, by_stop = (weights - tent[:, :-1]) / width, (tent[:, 1:] - weights) / width
+    wide = [by_start * moved[:, :-1] + by_stop * moved[:, 1:] for moved in (1 - places, places)]
+    return (
+        weights,
+        jnp.where(width < 1, narrow[0], wide[0]),
+        jnp.where(width < 1, narrow[1], wide[1]),
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _weights(low: jax.Array, high: jax.Array, bins: int, size: int) -> jax.Array:
+    return _weights_and_slopes(low, high, bins, size)[0]
+
+
+@_weights.defjvp
+def _weights_jvp(bins: int, size: int, edges: Any, moves: Any) -> tuple[jax.Array, jax.Array]:
+    low, high = edges
+    _, by_low, by_high = _weights_and_slopes(low, high, bins, size)
+    change = by_low * moves[0][:, None, None] + by_high * moves[1][:, None, None]
+    return _weights(low, high, bins, size), change
+
+
+def _plain(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
+    if rois.ndim == 3:
+        return jax.vmap(lambda images, boxes: _plain(images, boxes, options))(x, rois)
+    axes = "nchw" if options.channels_first else "nhwc"
+    images, height, width = (x.shape[axes.index(axis)] for axis in "nhw")
+    index = jnp.trunc(rois[:, 0]) if rois.shape[1] == 5 else jnp.zeros_like(rois[:, 0])
+    boxes = rois[:, -4:] * options.spatial_scale
+    valid = (index < images) & jnp.isfinite(boxes).all(1)
+    invalid = ~valid & ~(index < 0)
+    bins = np.array([options.output_size[::-1]], boxes.dtype)
+    has_area = ((boxes[:, 2:] - boxes[:, :2]) / bins > 0).all(1)
+    regular = valid & (index >= 0) & has_area
+
+    x1, y1, x2, y2 = jnp.where(regular[:, None], boxes, np.array([[0, 0, 1, 1]], boxes.dtype)).T
+    wide = wide_dtype(x.dtype)
+    down = _weights(y1, y2, options.output_size[0], height).astype(wide)
+    across = _weights(x1, x2, options.output_size[1], width).astype(wide)
+    on_image = index[:, None] == np.arange(images, dtype=index.dtype)[None]
+    down = jnp.where(on_image[:, None, :, None], down[:, :, None, :], 0)
+    out = "rcpq" if options.channels_first else "rpqc"
+    rows = jnp.einsum(f"rpnh,{axes}->rpwc", down, x.astype(wide), precision="highest")
+    pooled = jnp.einsum(f"rqw,rpwc->{out}", across, rows, precision="highest")
+
+    # Through the coordinates, so that their gradients are NaN too.
+    poison = (jnp.where(invalid[:, None], boxes, 0).sum(1) * jnp.where(invalid, jnp.nan, 0)).astype(
+        wide
+    )
+    poison, regular = poison[:, None, None, None], regular[:, None, None, None]
+    return jnp.where(regular, pooled, poison).astype(x.dtype)
+
+
+def _plain_backward(rois: jax.Array, dy: jax.Array, options: _Options) -> tuple[jax.Array]:
+    x = jnp.zeros_like(dy, shape=options.images_shape)
+    return jax.vjp(lambda x: _plain(x, rois, options), x)[1](dy)
+
+
+def _plain_box_backward(
+    x: jax.Array, rois: jax.Array, dy: jax.Array, options: _Options
+) -> tuple[jax.Array]:
+    return jax.vjp(lambda rois: _plain(x, rois, options), rois)[1](dy)
+
+
+# The kernels: separate calls, so that XLA drops a gradient that nobody uses.
+
+
+def _pooled_type(x: Any, rois: Any, options: _Options) -> list[tuple[tuple[int, ...], Any]]:
+    if options.channels_first:
+        return [((*rois.shape[:-1], x.shape[-3], *options.output_size), x.dtype)]
+    return [((*rois.shape[:-1], *options.output_size, x.shape[-1]), x.dtype)]
+
+
+_forward = _ffi.Kernel(
+    "prroi_forward", twin=lambda *arguments: (_plain(*arguments),), results=_pooled_type
+)
+_backward = _ffi.Kernel(
+    "prroi_backward",
+    twin=_plain_backward,
+    results=lambda rois, dy, options: [(options.images_shape, dy.dtype)],
+)
+_box_backward = _ffi.Kernel(
+    "prroi_box_backward",
+    twin=_plain_box_backward,
+    results=lambda x, rois, *_: [(rois.shape, rois.dtype)],
+)
+
+
+def _native_forward(
+    x: jax.Array, rois: jax.Array, options: _Options
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    return _forward(x, rois, options=options, split=rois.ndim - 2)[0], (x, rois)
+
+
+def _native_backward(options: _Options, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, rois = saved
+    (dx,) = _backward(rois, dy, options=options, split=rois.ndim - 2)
+    (drois,) = _box_backward(x, rois, dy, options=options, split=rois.ndim - 2)
+    return dx, drois
+
+
+_native = _ffi.differentiable(_native_forward, _native_backward)

@@ -1,0 +1,87 @@
+"""The self-check. Each module here has a function `trial` that sets one op up."""
+
+import dataclasses
+import functools
+import importlib
+import pkgutil
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ops._ffi.backends import BACKENDS
+
+# Of the largest value. Plain JAX's own float32 sums are the larger part of the difference.
+_TOLERANCE = 1e-4
+_ROW = "{:<13}{:<10}{:<18}{:>9}{:>10}{:>11}{:>10}  {}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    name: str
+    op: Callable[..., jax.Array]  # op(*parameters, *constants, implementation=...)
+    parameters: Sequence[np.ndarray]
+    constants: Sequence[Any] = ()
+
+
+def main() -> int:
+    """Prints the table, and returns the exit status."""
+    modules = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
+    trials = [importlib.import_module(name).trial(np.random.default_rng(0)) for name in modules]
+    print(f"jax_ops on jax {jax.__version__}: forward and backward under jit, in float32\n")
+    print(_ROW.format("op", "platform", "kernel", "error", "time", "plain JAX", "speed-up", ""))
+    passed = [_report(trial, *place) for place in _devices().items() for trial in trials]
+    print("\nEvery op matches plain JAX." if all(passed) else "\nAn op differs from plain JAX.")
+    return int(not all(passed))
+
+
+def _devices() -> dict[str, jax.Device]:
+    found = {}
+    for platform in ("cpu", "cuda", "rocm", "tpu"):
+        try:
+            found[platform] = jax.local_devices(backend=platform)[0]
+        except RuntimeError:
+            continue
+    # Another platform, or a default one that cannot start and will say why.
+    return found or {jax.default_backend(): jax.local_devices()[0]}
+
+
+def _report(trial: Trial, platform: str, device: jax.Device) -> bool:
+    shape = jax.eval_shape(trial.op, *trial.parameters, *trial.constants).shape
+    dy = np.random.default_rng(1).standard_normal(shape, np.float32)
+    arguments = jax.device_put((dy, trial.parameters, trial.constants), device)
+    with jax.default_matmul_precision("highest"):
+        (found, ours), (expected, plain) = (_run(trial, way, arguments) for way in ("auto", "xla"))
+    pairs = zip(found, expected, strict=True)
+    error = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs])
+    passed = bool(error <= _TOLERANCE)
+    kernel = f"native, {BACKENDS[platform].name}" if platform in BACKENDS else "plain JAX"
+    figures = (
+        f"{error:.1e}",
+        f"{ours * 1e3:.2f} ms",
+        f"{plain * 1e3:.2f} ms",
+        f"{plain / ours:.1f}x",
+    )
+    verdict = "ok" if passed else "MISMATCH"
+    print(_ROW.format(trial.name, platform, kernel, *figures, verdict), flush=True)
+    return passed
+
+
+def _run(trial: Trial, implementation: str, arguments: Any) -> tuple[list[np.ndarray], float]:
+    """The result and the gradients, and the median time in seconds."""
+    op = functools.partial(trial.op, implementation=implementation)
+
+    @jax.jit
+    def step(dy: jax.Array, parameters: Any, constants: Any) -> list[jax.Array]:
+        y, vjp = jax.vjp(lambda *moving: op(*moving, *constants), *parameters)
+        return [y, *vjp(dy)]
+
+    results, times = jax.device_get(step(*arguments)), []
+    for _ in range(11):
+        start = time.perf_counter()
+        jax.block_until_ready(step(*arguments))
+        times.append(time.perf_counter() - start)
+    return results, statistics.median(times)

@@ -1,0 +1,150 @@
+"""Convolution and deconvolution on an octree: each picks a table for the sparse convolution."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_ops._checks import ArrayOrList, Checks
+from jax_ops.octree import _sparse_conv
+from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, take_rows
+
+
+def octree_conv(
+    x: ArrayLike,
+    weight: ArrayLike,
+    octree: Octree,
+    depth: int,
+    *,
+    kernel_size: int | Sequence[int] = 3,
+    stride: int = 1,
+    nonempty: bool = False,
+    bias: ArrayOrList | None = None,
+    groups: int = 1,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: str = "auto",
+) -> jax.Array:
+    """Convolves the features of one depth of an octree, as ocnn's `OctreeConv` does.
+
+    Args:
+        x: `(octree.num_rows(depth, nonempty), Cin)`. Padding rows are ignored.
+        weight: `(K, Cin / groups, Cout)`, where K is the kernel's volume.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        stride: 1, or 2 for a result at `depth - 1`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        bias: `(Cout,)`.
+        groups: The number of independent convolutions on adjacent channels.
+        precision: As in `jax.lax.dot`. The CPU kernels always compute in full precision.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(rows, Cout)` in the dtype of `x`, with zeros on padding. With stride 2, empty nodes have
+        zeros too.
+    """
+    arguments = kernel_size, stride, nonempty, bias, groups, precision, implementation
+    return _convolve(False, x, weight, octree, depth, *arguments)
+
+
+def octree_deconv(
+    x: ArrayLike,
+    weight: ArrayLike,
+    octree: Octree,
+    depth: int,
+    *,
+    kernel_size: int | Sequence[int] = 3,
+    stride: int = 1,
+    nonempty: bool = False,
+    bias: ArrayOrList | None = None,
+    groups: int = 1,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: str = "auto",
+) -> jax.Array:
+    """The adjoint of `octree_conv`, as ocnn's `OctreeDeconv`.
+
+    The arguments are those of `octree_conv`, except that `weight` is `(K, Cout / groups, Cin)`
+    and stride 2 gives a result at `depth + 1`. Every real row of the result gets the bias.
+    """
+    arguments = kernel_size, stride, nonempty, bias, groups, precision, implementation
+    return _convolve(True, x, weight, octree, depth, *arguments)
+
+
+def _convolve(
+    transposed: bool,
+    x: Any,
+    weight: Any,
+    octree: Any,
+    depth: Any,
+    kernel_size: Any,
+    stride: Any,
+    nonempty: Any,
+    bias: Any,
+    groups: Any,
+    precision: Any,
+    implementation: Any,
+) -> jax.Array:
+    check = Checks("octree_deconv" if transposed else "octree_conv")
+    x, weight = check.floats("x", x), check.floats("weight", weight)
+    octree, nonempty = parse_octree(check, "octree", octree), check.flag("nonempty", nonempty)
+    if stacked := octree.children(0).shape[:-1]:
+        check.refuse("octree", "be one octree (use vmap over a stack)", f"a stack of {stacked}")
+    extents, stride = parse_kernel(check, kernel_size, stride)
+    depth = check.integer("depth", depth, 0, octree.depth)
+    # The table's entries are rows of the fine depth, and its own rows those of the coarse one.
+    fine = depth + (stride - 1) * transposed
+    coarse = fine - (stride - 1)
+    if coarse < 0 or fine > octree.depth:
+        limit = f"below the octree's, {octree.depth}," if transposed else "at least 1"
+        check.refuse("depth", f"be {limit} for stride 2", depth)
+    why = f"at depth {depth} with nonempty={nonempty}"
+    check.shape("x", x, octree.num_rows(depth, nonempty), "Cin", why=why)
+    groups = check.integer("groups", groups, 1)
+    out_channels = _check_weight(check, weight, extents, x.shape[1], groups, transposed)
+
+    table = octree.neighbors(fine, extents, stride, nonempty)
+    # Spreading the table over all nodes saves padding, or depadding, the features.
+    spread = stride == 2 and not nonempty
+    if spread:
+        table = take_rows(table, octree.children(coarse), -1)
+    biased = None
+    if bias is not None:
+        bias = check.reals("bias", bias)
+        check.shape("bias", bias, out_channels, why=f"for weight {weight.shape}")
+        if spread and not transposed:
+            biased = octree.children(coarse) >= 0
+        else:
+            biased = octree.mask(fine if transposed else coarse, nonempty)
+    options = _sparse_conv.Options(
+        check.implementation(implementation),
+        check.precision(precision),
+        x_rows=octree.num_rows(fine, nonempty),
+        transposed=transposed,
+        symmetric=stride == 1 and 2 not in extents,
+        groups=groups,
+    )
+    return _sparse_conv.convolve(x, weight, table, bias, biased, options=options)
+
+
+def _check_weight(
+    check: Checks,
+    weight: Any,
+    extents: tuple[int, ...],
+    in_channels: int,
+    groups: int,
+    transposed: bool,
+) -> int:
+    """Returns the number of output channels."""
+    if in_channels % groups:
+        check.refuse("groups", f"divide the {in_channels} channels of x", groups)
+    taps = math.prod(extents)
+    why = f"for kernel_size {extents}, {in_channels} input channels and groups={groups}"
+    if transposed:
+        check.shape("weight", weight, taps, "Cout / groups", in_channels, why=why)
+        return weight.shape[1] * groups
+    check.shape("weight", weight, taps, in_channels // groups, "Cout", why=why)
+    if weight.shape[2] % groups:
+        check.refuse("groups", f"divide the {weight.shape[2]} output channels", groups)
+    return weight.shape[2]

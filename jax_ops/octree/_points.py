@@ -1,0 +1,73 @@
+"""Point clouds on the host, in NumPy."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ops._checks import ArrayOrList, Checks
+
+
+def bounding_cube(points: ArrayOrList) -> tuple[np.ndarray, float]:
+    """The centre and half the side of the smallest axis-aligned cube around `(P, 3)` points.
+
+    Both are float64. The radius is 1 if the points have no extent.
+    """
+    check = Checks("bounding_cube")
+    return _bounding_cube(_finite_points(check, points))
+
+
+def normalize_points(
+    points: ArrayOrList, *, center: ArrayOrList | None = None, radius: float | None = None
+) -> np.ndarray:
+    """`(points - center) / radius` as float32, for `build_octree`.
+
+    It is computed in float64, so that map coordinates keep their detail. `center` and `radius`
+    each default to those of `bounding_cube`. A fixed radius gives all scans one voxel size.
+    """
+    check = Checks("normalize_points")
+    cloud = _finite_points(check, points)
+    middle, size = _bounding_cube(cloud)
+    if center is not None:
+        middle = host_array(check, "center", center, np.float64)
+        check.shape("center", middle, 3)
+        if not np.isfinite(middle).all():
+            check.refuse("center", "be finite", middle)
+    if radius is not None:
+        size = check.positive("radius", radius)
+    return ((cloud - middle) / size).astype(np.float32)
+
+
+def host_array(check: Checks, name: str, value: Any, dtype: type) -> np.ndarray:
+    array = check.reals(name, value)
+    refuse_tracer(check, name, array)
+    with np.errstate(over="ignore"):  # Callers refuse what is not finite.
+        return np.asarray(array, dtype, order="C")
+
+
+def refuse_tracer(check: Checks, name: str, value: Any) -> None:
+    if isinstance(value, jax.core.Tracer):
+        check.refuse(name, "be concrete, since this runs on the host", "a tracer", TypeError)
+
+
+def parse_cloud(check: Checks, name: str, points: Any, dtype: type) -> np.ndarray:
+    cloud = host_array(check, name, points, dtype)
+    cloud = cloud.reshape(0, 3) if cloud.shape == (0,) else cloud
+    check.shape(name, cloud, "P", 3)
+    return cloud
+
+
+def _finite_points(check: Checks, points: Any) -> np.ndarray:
+    cloud = parse_cloud(check, "points", points, np.float64)
+    if bad := np.count_nonzero(~np.isfinite(cloud).all(1)):
+        check.refuse("points", "be finite", f"{bad} of {len(cloud)} that are not")
+    return cloud
+
+
+def _bounding_cube(cloud: np.ndarray) -> tuple[np.ndarray, float]:
+    if not len(cloud):
+        return np.zeros(3), 1.0
+    low, high = cloud.min(0), cloud.max(0)
+    center = low / 2 + high / 2
+    # Measured from the rounded centre, so that no point lands outside.
+    return center, float(max((high - center).max(), (center - low).max())) or 1.0

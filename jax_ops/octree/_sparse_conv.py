@@ -1,0 +1,188 @@
+"""Convolution through a table of neighbours, and its transpose."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_ops import _ffi
+from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(_ffi.Options):
+    precision: jax.lax.PrecisionLike
+    x_rows: int  # The rows that the table points into.
+    transposed: bool = False
+    # Whether table[i, k] = j exactly when table[j, -1 - k] = i, which saves reversing it.
+    symmetric: bool = False
+    groups: int = 1
+    has_bias: bool = False
+
+    def attributes(self) -> dict[str, int]:
+        return {"symmetric": self.symmetric, "has_bias": self.has_bias}
+
+
+def sparse_conv(
+    x: ArrayLike,
+    weight: ArrayLike,
+    neighbors: ArrayOrList,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: str = "auto",
+) -> jax.Array:
+    """`y[i] = sum over k of x[neighbors[i, k]] @ weight[k]`, without a gathered copy of `x`.
+
+    Args:
+        x: `(N, Cin)` features.
+        weight: `(K, Cin, Cout)`.
+        neighbors: `(M, K)` integers, which may repeat. An entry outside `[0, N)` adds nothing.
+        precision: As in `jax.lax.dot`. The CPU kernels always compute in full precision.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(M, Cout)`, in the dtype of `x`.
+    """
+    check = Checks("sparse_conv")
+    x, weight = check.floats("x", x), check.floats("weight", weight)
+    table = check.array("neighbors", neighbors)
+    if not jnp.issubdtype(table.dtype, jnp.integer):
+        check.refuse("neighbors", "have an integer dtype", table.dtype, TypeError)
+    check.shape("x", x, "N", "Cin")
+    check.shape("neighbors", table, "M", "K")
+    why = f"for x {x.shape} and neighbors {table.shape}"
+    check.shape("weight", weight, table.shape[1], x.shape[1], "Cout", why=why)
+    if table.dtype != np.int32:
+        # A wider entry must not wrap round into a valid row.
+        narrow = table.astype(np.int32)
+        xp: Any = np if isinstance(table, np.ndarray) else jnp
+        table = xp.where(narrow.astype(table.dtype) == table, narrow, -1)
+    options = Options(check.implementation(implementation), check.precision(precision), x.shape[0])
+    return convolve(x, weight, table, None, None, options=options)
+
+
+@_ffi.jit_op(lambda *_: 0)
+def convolve(
+    x: jax.Array,
+    weight: jax.Array,
+    table: jax.Array,
+    bias: jax.Array | None,
+    biased: jax.Array | None,
+    options: Options,
+) -> jax.Array:
+    """The convolution or its transpose. The rows where `biased` is True get `bias`."""
+    wide = wide_dtype(x.dtype)
+    weight = weight if weight.dtype == x.dtype else weight.astype(wide)
+    bias = None if bias is None else bias.astype(wide)
+    options = dataclasses.replace(options, has_bias=bias is not None)
+
+    def run(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+        extra = () if bias is None else (bias, biased)
+        if options.implementation == "xla":
+            return _plain(x, weight, table, extra, options)
+        return _native(x, weight, table, extra, options)
+
+    if options.groups == 1:
+        return run(x, weight, bias)
+
+    def grouped(array: jax.Array) -> jax.Array:
+        return array.reshape(*array.shape[:-1], options.groups, array.shape[-1] // options.groups)
+
+    y = jax.vmap(run, (1, 2, 0), 1)(*jax.tree.map(grouped, (x, weight, bias)))
+    return jax.lax.collapse(y, 1)
+
+
+# The plain-JAX definition. A row that the table does not use may hold NaN, hence the selections.
+
+
+def _present(table: jax.Array, options: Options) -> jax.Array:
+    return (table >= 0) & (table <= min(options.x_rows, 2**31) - 1)
+
+
+def _gather(x: jax.Array, table: jax.Array, options: Options) -> jax.Array:
+    if options.x_rows == 0:
+        return jnp.zeros_like(x, shape=(*table.shape, x.shape[1]))
+    return x.at[table].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _used_rows(y: jax.Array, table: jax.Array, options: Options) -> jax.Array:
+    return jnp.where(_present(table, options).any(1, keepdims=True), y, 0)
+
+
+def _plain(
+    features: jax.Array, weight: jax.Array, table: jax.Array, extra: Any, options: Options
+) -> jax.Array:
+    # Widening first makes the gradients' sums wide too.
+    wide = wide_dtype(features.dtype)
+    source, weight = features.astype(wide), weight.astype(wide)
+    if options.transposed:
+        source = _used_rows(source, table, options)
+        parts = jnp.einsum("io,kco->ikc", source, weight, precision=options.precision)
+        result = jnp.zeros_like(source, shape=(options.x_rows, weight.shape[1]))
+        if options.x_rows:
+            result = result.at[table].add(parts, mode="drop", wrap_negative_indices=False)
+    else:
+        columns = _gather(source, table, options)
+        result = jnp.einsum("ikc,kco->io", columns, weight, precision=options.precision)
+        result = _used_rows(result, table, options)
+    if extra:
+        bias, biased = extra
+        result += jnp.where(biased[:, None], bias[None], 0)
+    return result.astype(features.dtype)
+
+
+def _plain_weight_gradient(
+    x: jax.Array, y: jax.Array, table: jax.Array, options: Options
+) -> tuple[jax.Array]:
+    wide = wide_dtype(x.dtype)
+    columns, y = _gather(x.astype(wide), table, options), _used_rows(y, table, options).astype(wide)
+    return (jnp.einsum("ikc,io->kco", columns, y, precision=options.precision),)
+
+
+# The kernels. Each takes two of x, weight and y, in that order, and gives the third.
+
+_forward = _ffi.Kernel(
+    "sparse_conv_forward",
+    twin=lambda x, weight, table, *rest: (_plain(x, weight, table, rest[:-1], rest[-1]),),
+    results=lambda x, weight, table, *_: [((table.shape[0], weight.shape[2]), x.dtype)],
+)
+_transposed = _ffi.Kernel(
+    "sparse_conv_transposed",
+    twin=lambda weight, y, table, *rest: (_plain(y, weight, table, rest[:-1], rest[-1]),),
+    results=lambda weight, y, *rest: [((rest[-1].x_rows, weight.shape[1]), y.dtype)],
+)
+_weight_gradient = _ffi.Kernel(
+    "sparse_conv_weight_gradient",
+    twin=_plain_weight_gradient,
+    results=lambda x, y, table, _: [
+        ((table.shape[1], x.shape[1], y.shape[1]), wide_dtype(x.dtype))
+    ],
+)
+
+
+def _native_forward(
+    features: jax.Array, weight: jax.Array, table: jax.Array, extra: Any, options: Options
+) -> tuple[jax.Array, tuple[Any, ...]]:
+    if options.transposed:
+        (result,) = _transposed(weight, features, table, *extra, options=options)
+    else:
+        (result,) = _forward(features, weight, table, *extra, options=options)
+    return result, (features, weight, table, extra[1] if extra else None)
+
+
+def _native_backward(options: Options, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    features, weight, table, biased = saved
+    adjoint = dataclasses.replace(options, transposed=not options.transposed, has_bias=False)
+    dfeatures, _ = _native_forward(cotangent, weight, table, (), adjoint)
+    x, y = (cotangent, features) if options.transposed else (features, cotangent)
+    (dweight,) = _weight_gradient(x, y, table, options=options)
+    dextra: tuple[Any, ...] = ()
+    if options.has_bias:
+        dextra = jnp.where(biased[:, None], cotangent, 0).sum(0, dtype=dweight.dtype), None
+    return dfeatures, dweight.astype(weight.dtype), None, dextra
+
+
+_native = _ffi.differentiable(_native_forward, _native_backward)

@@ -1,0 +1,59 @@
+import os
+
+import jax
+import numpy as np
+import pytest
+
+pytest.register_assert_rewrite("contract", "support")
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_generate_tests(metafunc):
+    """A contract test takes `case` from its class's `cases`, and `edge` from its `edges`."""
+    for fixture, table in (("case", "cases"), ("edge", "edges")):
+        if fixture in metafunc.fixturenames:
+            cases = getattr(metafunc.cls, table)
+            metafunc.parametrize(fixture, cases.values(), ids=cases.keys())
+
+
+@pytest.fixture(params=["ffi", "xla"])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield jax.numpy.dtype(request.param)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def external_data():
+    """The folder of data that cannot be kept in the repository."""
+    if not os.path.isdir(folder := os.environ.get("JAX_OPS_DATA", "")):
+        pytest.skip("JAX_OPS_DATA names no folder")
+    return folder
+
+
+@pytest.fixture(autouse=True, scope="class")
+def _free_compiled_programs():
+    """Thousands of them would exhaust a process's memory maps."""
+    yield
+    if os.path.exists("/proc/self/maps"):
+        with open("/proc/self/maps") as maps:
+            if sum(1 for _ in maps) > 20_000:
+                jax.clear_caches()

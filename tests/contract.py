@@ -1,0 +1,276 @@
+"""The contract that every op keeps, on its kernel and on its plain-JAX twin.
+
+An op's test file subclasses `Contract`. Every result is compared with that file's NumPy reference.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops
+from support import assert_close, f64, kernel_calls, normal
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    op: Callable  # op(*args, implementation=...)
+    make: Callable  # make(rng, dtype) gives the arguments, in NumPy. The first is the data.
+    reference: Callable  # reference(*args) gives the result, and a function from dy to gradients.
+    differentiable: tuple[int, ...]  # The arguments that those gradients belong to.
+    kernels: tuple[str, ...] = ()  # What a forward and backward pass calls.
+    shardable: int = 0  # How many leading axes of the data may be sharded.
+
+    def function(self, implementation):
+        return functools.partial(self.op, implementation=implementation)
+
+    def with_gradients(self, function):
+        """(dy, *args) -> (y, *gradients)."""
+
+        def run(dy, *args):
+            def partial(*moving):
+                given = dict(zip(self.differentiable, moving, strict=True))
+                return function(*(given.get(index, arg) for index, arg in enumerate(args)))
+
+            y, vjp = jax.vjp(partial, *(args[index] for index in self.differentiable))
+            return y, *vjp(dy)
+
+        return run
+
+    def sample(self, rng, dtype=np.float32, args=None):
+        """The inputs of `with_gradients`, and what it should give."""
+        args = self.make(rng, np.dtype(dtype)) if args is None else args
+        y, vjp = self.reference(*args)
+        dy = normal(rng, y.shape, dtype)
+        return (dy, *args), (y, *vjp(f64(dy)))
+
+    def check(self, found, expected, inputs):
+        dtypes = [inputs[0].dtype] + [inputs[1 + index].dtype for index in self.differentiable]
+        assert [array.dtype for array in found] == dtypes
+        for array, wanted in zip(found, expected, strict=True):
+            assert_close(array, wanted)
+
+    def batch(self, rng, mapped, size=3):
+        """Stacked samples that share the arguments not in `mapped`."""
+        shared = self.make(rng, np.dtype(np.float32))
+        samples = []
+        for _ in range(size):
+            own = self.make(rng, np.dtype(np.float32))
+            args = [own[index] if index in mapped else arg for index, arg in enumerate(shared)]
+            samples.append(self.sample(rng, args=args))
+        (dy, *args), expected = jax.tree.map(lambda *arrays: np.stack(arrays), *samples)
+        args = [arg if index in mapped else shared[index] for index, arg in enumerate(args)]
+        return (dy, *args), expected
+
+    def summed(self, expected, mapped):
+        """What a batch should give when the gradient is taken outside it."""
+        y, *gradients = expected
+        pairs = zip(self.differentiable, gradients, strict=True)
+        return y, *(g if index in mapped else g.sum(0) for index, g in pairs)
+
+    @property
+    def arity(self):
+        return len(self.make(np.random.default_rng(0), np.dtype(np.float32)))
+
+
+def mesh_of(kind, shape=(4,), names=("a",)):
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
+    types = (getattr(jax.sharding.AxisType, kind),) * len(shape)
+    return jax.make_mesh(shape, names, axis_types=types, devices=jax.devices()[:4])
+
+
+class Contract:
+    cases: dict[str, Case]  # Go through every transformation.
+    edges: dict[str, Case]  # Empty inputs, odd sizes and other options: values and gradients.
+
+    def test_eager(self, case, implementation, rng):
+        inputs, expected = case.sample(rng)
+        function = case.function(implementation)
+        assert_close(function(*inputs[1:]), expected[0])
+        case.check(case.with_gradients(function)(*inputs), expected, inputs)
+
+    def test_without_jit(self, case, rng):
+        inputs, expected = case.sample(rng)
+        with jax.disable_jit():
+            found = case.with_gradients(case.function("ffi"))(*map(jnp.asarray, inputs))
+        case.check(found, expected, inputs)
+
+    @pytest.mark.numerics
+    def test_every_dtype_under_jit(self, case, implementation, dtype, rng):
+        inputs, expected = case.sample(rng, dtype)
+        run = jax.jit(case.with_gradients(case.function(implementation)))
+        case.check(run(*inputs), expected, inputs)
+
+    def test_float32_stays_float32_under_x64(self, case, implementation, x64, rng):
+        inputs, expected = case.sample(rng)
+        run = jax.jit(case.with_gradients(case.function(implementation)))
+        case.check(run(*inputs), expected, inputs)
+
+    @pytest.mark.numerics
+    def test_edges_on_the_kernel(self, edge, dtype, rng):
+        inputs, expected = edge.sample(rng, dtype)
+        edge.check(jax.jit(edge.with_gradients(edge.function("ffi")))(*inputs), expected, inputs)
+
+    def test_edges_on_the_twin(self, edge, rng):
+        inputs, expected = edge.sample(rng)
+        edge.check(jax.jit(edge.with_gradients(edge.function("xla")))(*inputs), expected, inputs)
+
+    def test_compiled_gradient_calls_the_kernels(self, case, rng):
+        inputs, _ = case.sample(rng)
+        for implementation, kernels in (("auto", case.kernels), ("xla", ())):
+            run = jax.jit(case.with_gradients(case.function(implementation)))
+            assert kernel_calls(run.lower(*inputs).compile().as_text()) == sorted(kernels)
+
+    def test_vmap_over_each_subset_is_one_call(self, case, implementation, rng):
+        indices = range(case.arity)
+        subsets = (itertools.combinations(indices, count + 1) for count in indices)
+        for mapped in itertools.chain(*subsets):
+            inputs, expected = case.batch(rng, mapped)
+            axes = tuple(0 if index in mapped else None for index in indices)
+            run = case.with_gradients(jax.vmap(case.function(implementation), axes))
+            lowered = jax.jit(run).lower(*inputs)
+            compiled = lowered.compile()
+            case.check(compiled(*inputs), case.summed(expected, mapped), inputs)
+            assert "stablehlo.while" not in lowered.as_text()
+            if implementation == "ffi":
+                assert kernel_calls(compiled.as_text()) == sorted(case.kernels)
+
+    def test_vmap_of_grad_on_the_last_axis(self, case, implementation, rng):
+        inputs, expected = case.batch(rng, range(case.arity))
+        run = jax.vmap(case.with_gradients(case.function(implementation)), -1)
+        found = jax.jit(run)(*(np.moveaxis(array, 0, -1) for array in inputs))
+        case.check(found, expected, inputs)
+
+    @pytest.mark.numerics
+    def test_nested_vmap(self, case, implementation, rng):
+        """The data follows the inner axis, and every other argument the outer one."""
+        (_, data, *_), _ = case.batch(rng, [0], size=2)
+        (_, _, *rest), _ = case.batch(rng, range(case.arity))
+        samples = [
+            [case.sample(rng, args=[x, *(arg[outer] for arg in rest)]) for x in data]
+            for outer in range(3)
+        ]
+        dy = np.array([[inputs[0] for inputs, _ in row] for row in samples])
+        run = case.with_gradients(case.function(implementation))
+        run = jax.vmap(jax.vmap(run, (0, 0, *[None] * len(rest))), (0, None, *[0] * len(rest)))
+        for index, found in enumerate(jax.jit(run)(dy, data, *rest)):
+            assert_close(found, [[expected[index] for _, expected in row] for row in samples])
+
+    def test_vmap_over_nothing(self, case, implementation, rng):
+        (dy, data, *rest), expected = case.batch(rng, [0], size=1)
+        run = jax.vmap(case.function(implementation), (0, *[None] * len(rest)))
+        inputs = dy[:0], data[:0], *rest
+        expected = case.summed([array[:0] for array in expected], [0])
+        case.check(jax.jit(case.with_gradients(run))(*inputs), expected, inputs)
+
+    def test_scan(self, case, implementation, rng):
+        inputs, expected = case.batch(rng, [0])
+
+        def scanned(data, *rest):
+            step = lambda _, x: (None, case.function(implementation)(x, *rest))  # noqa: E731
+            return jax.lax.scan(step, None, data)[1]
+
+        found = jax.jit(case.with_gradients(scanned))(*inputs)
+        case.check(found, case.summed(expected, [0]), inputs)
+
+    def test_checkpoint(self, case, implementation, rng):
+        inputs, expected = case.sample(rng)
+        run = case.with_gradients(jax.checkpoint(case.function(implementation)))
+        case.check(jax.jit(run)(*inputs), expected, inputs)
+
+    def test_forward_mode_on_the_twin(self, case, x64, rng):
+        (dy, *args), (_, *gradients) = case.sample(rng, np.float64)
+        for index, gradient in zip(case.differentiable, gradients, strict=True):
+            tangent = normal(rng, args[index].shape, np.float64)
+
+            def function(arg, index=index):
+                return case.op(*args[:index], arg, *args[index + 1 :], implementation="xla")
+
+            _, change = jax.jvp(function, [args[index]], [tangent])
+            np.testing.assert_allclose(np.vdot(change, dy), np.vdot(gradient, tangent), rtol=1e-9)
+
+    def test_second_derivatives_match_the_twin(self, case, x64, rng):
+        (_, *args), _ = case.sample(rng, np.float64)
+        point = [args[index] for index in case.differentiable]
+        direction = [normal(rng, array.shape, np.float64) for array in point]
+
+        def products(implementation):
+            def loss(moving):
+                given = dict(zip(case.differentiable, moving, strict=True))
+                filled = (given.get(index, arg) for index, arg in enumerate(args))
+                return jnp.sin(case.op(*filled, implementation=implementation)).sum()
+
+            def slope(moving):
+                return sum(map(jnp.vdot, jax.grad(loss)(moving), direction))
+
+            both = lambda at: jax.jvp(jax.grad(loss), [at], [direction])[1] + jax.grad(slope)(at)  # noqa: E731
+            return jax.jit(both)(point)
+
+        for found, expected in zip(products("ffi"), products("xla"), strict=True):
+            assert_close(found, expected, 1e-10)
+
+    def test_export_round_trip(self, case, rng):
+        inputs, expected = case.sample(rng)
+        run = jax.jit(case.with_gradients(case.function("auto")))
+        exported = jax.export.export(run, disabled_checks=jax_ops.export_checks())(*inputs)
+        case.check(exported.call(*inputs), expected, inputs)
+
+    def test_other_platforms_get_plain_jax(self, case, rng):
+        inputs, _ = case.sample(rng)
+
+        def lower(implementation):
+            traced = jax.jit(case.with_gradients(case.function(implementation))).trace(*inputs)
+            return traced.lower(lowering_platforms=("tpu",)).as_text()
+
+        assert kernel_calls(lower("auto")) == []
+        with pytest.raises(ValueError, match="implementation must be 'auto' or 'xla' on tpu"):
+            lower("ffi")
+
+    @pytest.mark.parametrize(
+        ("kind", "size"), [("Auto", 8), ("Auto", 7), ("Explicit", 8), ("Manual", 8)]
+    )
+    def test_sharded_batch_with_shared_parameters(self, case, kind, size, rng):
+        mesh = mesh_of("Explicit" if kind == "Explicit" else "Auto")
+        sharding = jax.NamedSharding(mesh, jax.P("a"))
+        inputs, expected = case.batch(rng, [0], size)
+        others = case.arity - 1
+        batched = jax.vmap(case.function("ffi"), (0, *[None] * others))
+        if kind == "Manual":
+            specs = jax.P("a"), *[jax.P()] * others
+            batched = jax.shard_map(batched, mesh=mesh, in_specs=specs, out_specs=jax.P("a"))
+
+        def run(dy, data, *rest):
+            place = jax.reshard if kind == "Explicit" else jax.lax.with_sharding_constraint
+            return case.with_gradients(batched)(*place((dy, data), sharding), *rest)
+
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(run).lower(*inputs).compile()
+            case.check(compiled(*inputs), case.summed(expected, [0]), inputs)
+        # A result that the mesh does not divide is gathered on its way out of the program.
+        assert size % 4 or "all-gather" not in compiled.as_text()
+
+    @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+    def test_data_sharded_along_any_axis(self, case, kind, rng):
+        mesh = mesh_of(kind, (2, 2), ("a", "b"))
+        (dy, data, *rest), expected = case.sample(rng)
+        for axis in range(data.ndim):
+            if kind == "Explicit" and data.shape[axis] % 2:
+                continue
+            spec = jax.P(*[None] * axis, "a")
+
+            def run(dy, data, *rest, spec=spec, free=axis < case.shardable):
+                place = jax.reshard if kind == "Explicit" else jax.lax.with_sharding_constraint
+                dy = place(dy, spec) if free else dy
+                return case.with_gradients(case.function("ffi"))(dy, place(data, spec), *rest)
+
+            with jax.set_mesh(mesh):
+                compiled = jax.jit(run).lower(dy, data, *rest).compile()
+                case.check(compiled(dy, data, *rest), expected, (dy, data, *rest))
+            if axis < case.shardable and data.shape[axis] % 2 == 0:
+                assert "all-gather" not in compiled.as_text()

@@ -1,0 +1,238 @@
+import dataclasses
+import itertools
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+from jax_ops import build_octree
+from jax_ops.octree import Capacity, CapacityError, bounding_cube, normalize_points, plan_capacity
+from support import DATA, assert_close, assert_equal, load, recorded, run_python
+
+POINTS = np.float32(
+    [[-1, -1, -1], [1, 1, 1], [0.3, -0.2, 0.9], [0.3, -0.2, 0.9], [0.31, -0.2, 0.9]]
+)
+
+
+def assert_same_tree(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    jax.tree.map(assert_equal, found, expected)
+
+
+@pytest.mark.parametrize(**recorded("octree"))
+def test_recorded_vectors(path):
+    data = load(path)
+    options = {key: data[key] for key in ("depth", "full_depth", "normals", "batch_id")}
+    tree = build_octree(data["points"], **options)
+    assert tree.batch_size == data["batch_size"]
+    for depth in range(tree.depth + 1):
+        assert tree.num_rows(depth) == tree.num_nodes(depth) == data["nnum"][depth]
+        assert (
+            tree.num_rows(depth, True) == tree.num_nodes(depth, True) == data["nnum_nempty"][depth]
+        )
+        assert tree.keys(depth).tolist() == data[f"keys_{depth}"].tolist()
+        assert_equal(tree.children(depth), data[f"children_{depth}"])
+        if depth:
+            assert_equal(tree.neighbors(depth), data[f"neigh_{depth}"])
+    assert_close(tree.input_features(), data["feature_ND"])
+    assert_close(tree.input_features("ND", nonempty=True), data["feature_ND_nempty"])
+
+
+@pytest.mark.parametrize(
+    ("depth", "full_depth", "batch_size"), [(1, 0, 1), (1, 1, 3), (3, 3, 2), (5, 2, 3), (16, 0, 5)]
+)
+def test_against_sets_of_cells(depth, full_depth, batch_size, rng):
+    points = np.concatenate([POINTS, rng.uniform(-1, 1, (20, 3)).astype(np.float32) ** 5])
+    ids = rng.integers(max(batch_size - 1, 1), size=len(points))
+    tree = build_octree(points, depth, full_depth, batch_id=ids, batch_size=batch_size)
+    finest = np.minimum(np.floor((points + 1) * 2 ** (depth - 1)), 2**depth - 1).astype(int)
+
+    def key(cell):
+        bits = zip(*(f"{axis:016b}" for axis in cell[1:]), strict=True)
+        return cell[0] << 48 | int("".join(itertools.chain(*bits)), 2)
+
+    nonempty = []
+    for level in range(depth + 1):
+        if level <= full_depth:
+            nodes = itertools.product(range(batch_size), *[range(2**level)] * 3)
+        else:
+            octants = list(itertools.product([0, 1], repeat=3))
+            nodes = [(b, *map(int, 2 * np.array(c) + o)) for b, *c in nonempty for o in octants]
+        nodes = sorted(nodes, key=key)
+        occupied = set(map(tuple, np.column_stack([ids, finest >> depth - level]).tolist()))
+        nonempty = [node for node in nodes if node in occupied or level < full_depth]
+        steps = list(itertools.product([0], *[[-1, 0, 1]] * 3))
+        for flag, cells in ((False, nodes), (True, nonempty)):
+            rows = {cell: row for row, cell in enumerate(cells)}
+            table = [[rows.get(tuple(np.add(cell, step)), -1) for step in steps] for cell in cells]
+            assert_equal(tree.neighbors(level, nonempty=flag), table)
+            assert_equal(
+                np.column_stack([tree.batch_id(level, flag), tree.coords(level, flag)]), cells
+            )
+            assert tree.keys(level, flag).tolist() == list(map(key, cells))
+        assert_equal(tree.children(level), [rows.get(node, -1) for node in nodes])
+
+
+def test_input_features():
+    normals = np.float32([[0, 0, 0], [0, 3, 4], [2, 0, 0], [2, 0, 0], [0, 3, 0]])
+    tree = build_octree(POINTS, 2, 1, normals=normals, features=np.arange(5)[:, None])
+    mean = POINTS[2:].mean(0)
+    offset = (mean + 1) * 2 - [2, 1, 3] - 0.5
+    expected = [
+        [0, 0, 0, 0, -0.5, -0.5, -0.5, -1, -1, -1, 0],
+        [0.8, 0.6, 0, offset @ [0.8, 0.6, 0], *offset, *mean, 3],
+        [0, 0.6, 0.8, 0.7, 0.5, 0.5, 0.5, 1, 1, 1, 1],
+    ]
+    assert_close(tree.input_features("FPLDN", nonempty=True), expected)
+    padded = jax.jit(lambda tree: tree.input_features("NDLPF"))(tree)
+    assert_close(padded[tree.children(2) >= 0], expected)
+    assert not padded[tree.children(2) < 0].any()
+
+
+def test_a_list_is_the_same_as_ids_in_any_order(rng):
+    clouds = [rng.uniform(-1, 1, (count, 3)) for count in (30, 0, 20)]
+    order = rng.permutation(50)
+    points, ids = np.concatenate(clouds)[order], np.repeat([0, 2], [30, 20])[order]
+    listed = build_octree([clouds[0], [], clouds[2]], 4, features=[clouds[0], [], clouds[2]])
+    assert_same_tree(listed, build_octree(points, 4, features=points, batch_id=ids))
+    assert_same_tree(build_octree(POINTS.tolist(), 3), build_octree([POINTS], 3))
+
+
+def test_no_points():
+    tree = build_octree(np.zeros((0, 3)), 4, normals=np.zeros((0, 3)))
+    assert [tree.num_rows(depth) for depth in range(5)] == [1, 8, 64, 0, 0]
+    assert tree.input_features().shape == (0, 4) and tree.neighbors(3, 2, 2, True).shape == (0, 8)
+
+
+@pytest.mark.parametrize("nonempty", [False, True])
+def test_padding_follows_the_real_rows(nonempty):
+    exact = build_octree(POINTS, 4, 1, normals=POINTS)
+    tree = build_octree(POINTS, 4, 1, normals=POINTS, capacity=Capacity(4, 1, 1, [1, 5, 6, 7, 9]))
+    rows = [1, 5, 6, 7, 9] if nonempty else [1, 8, 40, 48, 56]
+    assert [tree.num_rows(depth, nonempty) for depth in range(5)] == rows
+
+    def tables(tree):
+        yield from ((tree.coords(4, nonempty), -1), (tree.batch_id(4, nonempty), -1))
+        yield from ((tree.children(4), -1), (tree.mask(4, nonempty), False))
+        yield from ((tree.neighbors(4, 3, stride, nonempty), -1) for stride in (1, 2))
+        yield tree.input_features("NDLP", nonempty), 0
+
+    traced = jax.jit(lambda tree: [table for table, _ in tables(tree)])(tree)
+    for (found, fill), (real, _), inside in zip(tables(tree), tables(exact), traced, strict=True):
+        assert isinstance(found, np.ndarray) and len(found) > len(real)
+        assert_equal(found[: len(real)], real)
+        assert (found[len(real) :] == fill).all()
+        assert_close(inside.astype(np.float32), found)
+    assert tree.num_nodes(4, nonempty) == exact.num_rows(4, nonempty)
+    assert_equal(tree.keys(4, nonempty), exact.keys(4, nonempty))
+
+
+def test_planning_a_capacity(rng):
+    small, large = build_octree(POINTS, 3, 1), build_octree([POINTS, POINTS[:2]], 3, 1)
+    capacity = plan_capacity(iter([small, large]), headroom=1.5)
+    assert capacity == Capacity(3, 1, 2, (2, 8, 8, 8)) == pickle.loads(pickle.dumps(capacity))
+    assert plan_capacity([small], headroom=100).nonempty == (1, 8, 64, 300)
+    assert capacity.fits(small) and capacity.fits(large)
+    assert build_octree(POINTS, 3, 1, capacity=capacity).batch_size == 2
+    crowd = rng.uniform(-1, 1, (500, 3))
+    assert not capacity.fits(build_octree(crowd, 3, 1)) and not capacity.fits(
+        build_octree(POINTS, 3)
+    )
+    with pytest.raises(
+        CapacityError, match="depth 2 needs 64 non-empty rows, but the capacity is 8"
+    ):
+        build_octree(crowd, 3, 1, capacity=capacity)
+    with pytest.raises(CapacityError, match="needs 3 clouds, but the capacity is 2"):
+        build_octree([POINTS] * 3, 3, 1, capacity=capacity)
+
+
+def test_an_octree_is_immutable_and_pickles():
+    tree = build_octree([POINTS, POINTS[:2]], 3, 1, normals=[POINTS, POINTS[:2]])
+    stored = pickle.loads((DATA / "octree_format_1.pickle").read_bytes())
+    for copy in (tree, pickle.loads(pickle.dumps(tree)), stored):
+        assert_same_tree(copy, tree)
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            copy.depth = 2
+        with pytest.raises(ValueError, match="read-only"):
+            copy.neighbors(3)[0] = 0
+    with pytest.raises(ValueError, match="this pickle has format 2"):
+        tree.__setstate__({"format": 2})
+
+
+def test_building_starts_no_jax_backend():
+    program = """
+import pickle, jax, jax_ops
+tree = jax_ops.build_octree([[[0, 0, 0]], []], 4, normals=[[[0, 0, 1]], []])
+jax_ops.octree.plan_capacity([pickle.loads(pickle.dumps(tree))]).fits(tree)
+tree.input_features("NDLP"), tree.neighbors(4, 2, 2, True), tree.keys(4, True)
+try:
+    jax.devices()
+except RuntimeError:
+    print("no backend can start")
+"""
+    assert "no backend can start" in run_python("-c", program, JAX_PLATFORMS="absent").stdout
+
+
+def test_normalising_keeps_the_detail_of_map_coordinates():
+    points = np.array([[5e5, 5.4e6, 100], [5e5 + 4, 5.4e6 + 0.02, 101]])
+    center, radius = bounding_cube(points)
+    assert_close(center, [5e5 + 2, 5.4e6 + 0.01, 100.5])
+    assert radius == 2
+    found = normalize_points(points)
+    assert found.dtype == np.float32
+    assert_close(found, [[-1, -0.005, -0.25], [1, 0.005, 0.25]])
+    assert_close(normalize_points(points, center=points[0], radius=8)[1], [0.5, 0.0025, 0.125])
+    assert_equal(normalize_points(points[:1]), [[0, 0, 0]])
+    assert normalize_points([]).shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"points": POINTS * 1.1}, ValueError, "points must .*normalize_points.*got 2 of 5"),
+        ({"points": [[0, np.nan, 0]]}, ValueError, "points must be finite .*got 1 of 1"),
+        ({"points": [[0, 1e300, 0]]}, ValueError, "points must be finite .*got 1 of 1"),
+        ({"points": POINTS.T}, ValueError, r"points must have shape \(P, 3\), got \(3, 5\)"),
+        ({"points": [POINTS, POINTS.T]}, ValueError, r"points\[1\] must have shape \(P, 3\)"),
+        ({"depth": 17}, ValueError, "depth must be from 1 to 16, got 17"),
+        ({"full_depth": 4}, ValueError, "full_depth must be from 0 to 3, got 4"),
+        ({"depth": 16, "full_depth": 16}, ValueError, r"depth 11 must have fewer than 2\^31"),
+        ({"capacity": Capacity(16, 0, 1, [2**27] * 17), "depth": 16, "full_depth": 0},
+         ValueError, "depth, full_depth and capacity must .*got one of 2455 GB"),
+        ({"normals": POINTS[:2]}, ValueError, r"normals must have shape \(5, 3\).*got \(2, 3\)"),
+        ({"points": [POINTS], "features": POINTS}, ValueError, "features must be a list of 1"),
+        ({"batch_id": [0, 0, 0, 0, -1]}, ValueError, "batch_id must be from 0 to 32767, got -1"),
+        ({"batch_id": [0.0] * 5}, TypeError, "batch_id must have an integer dtype, got float64"),
+        ({"batch_id": [0] * 5, "points": [POINTS]}, ValueError, "batch_id must be None when"),
+        ({"batch_id": [2] * 5, "batch_size": 2}, ValueError, "batch_size must be at least 3.*got 2"),
+        ({"batch_size": 32769}, ValueError, "batch_size must be from 0 to 32768, got 32769"),
+        ({"capacity": 100}, TypeError, "capacity must be a Capacity, got int"),
+        ({"capacity": Capacity(1, 0, 1, [1, 8])}, ValueError, "capacity must have depth 3 .*got 1"),
+    ],
+)  # fmt: skip
+def test_bad_arguments(changes, error, message):
+    with pytest.raises(error, match=f"^build_octree: {message}"):
+        build_octree(**({"points": POINTS, "depth": 3} | changes))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda t: t.children(-1), ValueError, "Octree.children: depth must be from 0 to 3, got -1"),
+        (lambda t: t.neighbors(0, 2, 2), ValueError, "Octree.neighbors: depth must be at least 1"),
+        (lambda t: t.input_features("X"), ValueError, "Octree.input_features: spec must .*got 'X'"),
+        (lambda t: t.input_features(), ValueError, ".*built without normals, got 'ND'"),
+        (lambda t: jax.jit(lambda t: t.keys(1))(t), TypeError, "Octree.keys: .*must be concrete"),
+        (lambda t: jax.jit(lambda p: build_octree(p, 2))(POINTS), TypeError, ".*must be concrete"),
+        (lambda t: plan_capacity([]), ValueError, "plan_capacity: octrees must hold at least one"),
+        (lambda t: plan_capacity([t], 0.5), ValueError, "plan_capacity: headroom must be at least"),
+        (lambda t: plan_capacity([t, build_octree(POINTS, 2)]), ValueError, r".*one \(depth, full"),
+        (lambda t: Capacity(2, 1, 2, [1, 8, 8]), ValueError, r"Capacity: nonempty\[0\] must be 2"),
+        (lambda t: Capacity(2, 1, 1, [1, 8]), ValueError, r"Capacity: nonempty must have depth \+ 1"),
+        (lambda t: normalize_points([[0, np.inf, 0]]), ValueError, "normalize_points: .*got 1 of 1"),
+    ],
+)  # fmt: skip
+def test_bad_use(call, error, message):
+    with pytest.raises(error, match=f"^{message}"):
+        call(build_octree(POINTS, 3))

@@ -1,0 +1,184 @@
+import functools
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+from test_sparse_conv import KERNELS
+from test_sparse_conv import reference as sparse_reference
+
+from contract import Case, Contract
+from jax_ops import build_octree, octree_conv, octree_deconv
+from jax_ops.octree import plan_capacity
+from support import assert_close, assert_equal, f64, load, normal, recorded, value_and_vjp, wide
+
+
+def clouds(seed):
+    rng = np.random.default_rng(seed)
+    return [rng.uniform(-1, 1, (count, 3)) ** 3 for count in (25, 0, 12)]
+
+
+PADDED = plan_capacity([build_octree(clouds(seed), 3, 1) for seed in range(4)], 1.3)
+TREE = build_octree(clouds(0), 3, 1, capacity=PADDED)
+
+
+def table_from_cells(tree, fine, extents, stride, nonempty):
+    """Looks every neighbour up by its coordinates. Also gives the rows that have a result."""
+
+    def cells(depth):
+        return np.column_stack([tree.coords(depth, nonempty), tree.batch_id(depth, nonempty)])
+
+    rows = {tuple(cell): row for row, cell in enumerate(cells(fine)) if cell[3] >= 0}
+    offsets = list(itertools.product(*([[0], [0, 1], [-1, 0, 1]][n - 1] for n in extents), [0]))
+    centres = cells(fine - stride + 1)
+    live = centres[:, 3] >= 0 if stride == 1 or nonempty else tree.children(fine - 1) >= 0
+    table = [
+        [rows.get(tuple(cell * [stride, stride, stride, 1] + step), -1) for step in offsets]
+        for cell in centres
+    ]
+    return np.where(live[:, None], np.int32(table).reshape(-1, len(offsets)), -1), live
+
+
+def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3):
+    channels = 3 * groups, 2 * groups  # At the fine depth, and at the coarse one.
+    depth = fine - (stride - 1) * transposed
+    table, live = table_from_cells(tree, fine, extents, stride, nonempty)
+    biased = tree.mask(fine, nonempty) if transposed else live
+
+    def make(rng, dtype):
+        x = normal(rng, (tree.num_rows(depth, nonempty), channels[transposed]), dtype)
+        x[~tree.mask(depth, nonempty)] = np.nan
+        weight = normal(rng, (math.prod(extents), channels[0] // groups, channels[1]), wide(dtype))
+        return x, weight, normal(rng, channels[not transposed], wide(dtype))
+
+    def reference(x, weight, bias):
+        blocks = np.kron(np.eye(groups), np.ones((3, 2)))
+        dense = np.tile(weight, (1, groups, 1)) * blocks
+        if transposed:
+            y, _ = sparse_reference(np.zeros((len(biased), channels[0])), dense, table)[1](f64(x))
+        else:
+            y, _ = sparse_reference(x, dense, table)
+
+        def vjp(dy):
+            if transposed:
+                dx, back = sparse_reference(dy, dense, table)
+                _, ddense = back(f64(x))
+            else:
+                dx, ddense = sparse_reference(x, dense, table)[1](dy)
+            dweight = (ddense * blocks).reshape(len(weight), groups, 3, -1).sum(1)
+            return dx, dweight, dy[biased].sum(0)
+
+        return y + biased[:, None] * f64(bias), vjp
+
+    def op(x, weight, bias, implementation):
+        options = {"kernel_size": extents, "stride": stride, "nonempty": nonempty, "groups": groups}
+        options |= {"bias": bias, "precision": "highest", "implementation": implementation}
+        return (octree_deconv if transposed else octree_conv)(x, weight, tree, depth, **options)
+
+    return Case(op, make, reference, (0, 1, 2), KERNELS)
+
+
+class TestContract(Contract):
+    cases = {
+        "conv": make_case(False, (3, 3, 3), 1, True),
+        "deconv": make_case(True, (2, 2, 2), 2, False),
+    }
+    edges = {
+        "conv-all-nodes": make_case(False, (3, 1, 3), 1, False),
+        "conv-stride-2": make_case(False, (3, 3, 3), 2, False),
+        "conv-groups": make_case(False, (2, 2, 2), 2, True, groups=3),
+        "deconv-symmetric": make_case(True, (3, 3, 3), 1, True),
+        "deconv-groups": make_case(True, (3, 2, 1), 1, False, groups=2),
+        "deconv-stride-2": make_case(True, (3, 3, 3), 2, True),
+        "to-the-roots": make_case(False, (2, 2, 2), 2, False, fine=1),
+        "no-points": make_case(False, (3, 3, 3), 1, True, tree=build_octree([[]], 3, 1)),
+        "no-points-stride-2": make_case(True, (2, 2, 2), 2, False, tree=build_octree([[]], 3, 2)),
+    }
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize("extents", [*itertools.product([1, 2, 3], repeat=3)], ids=str)
+def test_every_kernel_shape(extents, rng):
+    for transposed, stride, nonempty in itertools.product([False, True], [1, 2], [False, True]):
+        case = make_case(transposed, extents, stride, nonempty, fine=2)
+        inputs, expected = case.sample(rng)
+        case.check(jax.jit(case.with_gradients(case.function("ffi")))(*inputs), expected, inputs)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize(**recorded("octree"))
+def test_recorded_vectors(path, implementation):
+    data = load(path)
+    tree = build_octree(
+        data["points"], data["depth"], data["full_depth"], batch_id=data["batch_id"]
+    )
+    for prefix in [f"conv{n}_" for n in range(data["num_convs"])] + ["dwconv0_", "dwconv1_"]:
+        entry = {key.removeprefix(prefix): v for key, v in data.items() if key.startswith(prefix)}
+        op = functools.partial(
+            octree_deconv if entry.get("transposed") else octree_conv,
+            octree=tree,
+            depth=entry["depth"],
+            kernel_size=[int(digit) for digit in str(entry["kernel"])],
+            stride=entry["stride"],
+            nonempty=bool(entry["nempty"]),
+            groups=entry["x"].shape[1] if prefix.startswith("dw") else 1,
+            precision="highest",
+            implementation=implementation,
+        )
+        results = value_and_vjp(op, entry["grad_out"], entry["x"], entry["w"])
+        for found, key in zip(results, ("out", "grad_x", "grad_w"), strict=True):
+            (assert_equal if entry.get("exact", True) else assert_close)(found, entry[key])
+
+
+@pytest.mark.parametrize("op", [octree_conv, octree_deconv])
+def test_nan_in_the_cotangents_padding_is_ignored(op, implementation, rng):
+    real = TREE.mask(3, True)
+    x, dy = (np.where(real[:, None], normal(rng, (len(real), 2)), np.nan) for _ in range(2))
+    options = {"nonempty": True, "implementation": implementation}
+    function = lambda x, weight, bias: op(x, weight, TREE, 3, bias=bias, **options)  # noqa: E731
+    y, dx, *others = value_and_vjp(function, dy, x, normal(rng, (27, 2, 2)), normal(rng, 2))
+    assert not real.all() and not y[~real].any() and not dx[~real].any()
+    assert all(np.isfinite(array).all() for array in (y, dx, *others))
+
+
+@pytest.mark.parametrize("nonempty", [False, True])
+def test_octrees_of_one_capacity_share_a_compilation_and_stack(nonempty, implementation, rng):
+    trees = [build_octree(clouds(seed), 3, 1, capacity=PADDED) for seed in range(3)]
+    x, weight = normal(rng, (TREE.num_rows(3, nonempty), 3)), normal(rng, (8, 3, 2))
+    options = {"kernel_size": 2, "stride": 2, "nonempty": nonempty, "precision": "highest"}
+    traces = []
+
+    @jax.jit
+    def step(tree):
+        traces.append(tree)
+        return octree_conv(x, weight, tree, 3, **options, implementation=implementation)
+
+    tables = [table_from_cells(tree, 3, (2, 2, 2), 2, nonempty)[0] for tree in trees]
+    expected = [sparse_reference(x, weight, table)[0] for table in tables]
+    assert_close(np.stack([step(tree) for tree in trees]), expected)
+    assert len(traces) == 1
+    assert_close(jax.vmap(step)(jax.tree.map(lambda *leaves: np.stack(leaves), *trees)), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "error", "message"),
+    [
+        (octree_conv, {"octree": None}, TypeError, "octree must be an Octree, got NoneType"),
+        (octree_conv, {"depth": 4}, ValueError, "depth must be from 0 to 3, got 4"),
+        (octree_conv, {"depth": 0, "stride": 2}, ValueError, "depth must be at least 1 .*got 0"),
+        (octree_deconv, {"depth": 3, "stride": 2}, ValueError, "depth must be below .*got 3"),
+        (octree_conv, {"depth": 0}, ValueError, r"x must have shape \(3, Cin\).*got \(24, 4\)"),
+        (octree_conv, {"kernel_size": 5}, ValueError, "kernel_size must be from 1 to 3, got 5"),
+        (octree_conv, {"kernel_size": 2}, ValueError, r"weight .*\(8, 4, Cout\).*got \(27, 4, 5\)"),
+        (octree_deconv, {}, ValueError, r"weight .*\(27, Cout / groups, 4\).*got \(27, 4, 5\)"),
+        (octree_conv, {"stride": 3}, ValueError, "stride must be from 1 to 2, got 3"),
+        (octree_conv, {"bias": [1, 2]}, ValueError, r"bias must have shape \(5,\).*got \(2,\)"),
+        (octree_conv, {"groups": 3}, ValueError, "groups must divide the 4 channels of x, got 3"),
+        (octree_conv, {"nonempty": None}, TypeError, "nonempty must be a static bool, got None"),
+    ],
+)
+def test_bad_arguments(op, changes, error, message):
+    arguments = {"x": np.ones((24, 4)), "weight": np.ones((27, 4, 5)), "octree": TREE, "depth": 1}
+    with pytest.raises(error, match=f"^{op.__name__}: {message}"):
+        op(**(arguments | changes))

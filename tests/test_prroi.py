@@ -1,0 +1,266 @@
+import functools
+import math
+import pathlib
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from contract import Case, Contract
+from jax_ops import prroi_pool
+from support import (
+    assert_close,
+    assert_equal,
+    f64,
+    kernel_calls,
+    load,
+    normal,
+    recorded,
+    value_and_vjp,
+    wide,
+)
+
+KERNELS = "prroi_forward", "prroi_backward", "prroi_box_backward"
+
+
+@functools.cache
+def exact_weights(low, high, bins, size):
+    """Weights and their derivatives by both edges, from the tent's integral in rational numbers."""
+
+    def tent(t):
+        return max(1 - abs(t), 0)
+
+    def integral(t):
+        return Fraction(tent(t) ** 2, 2) if t < 0 else 1 - Fraction(tent(t) ** 2, 2)
+
+    tables, width = np.zeros((3, bins, size)), (high - low) / bins
+    for p in range(bins):
+        u, v = low + p * width, low + (p + 1) * width
+        for j in range(max(math.floor(u), 0), min(math.ceil(v) + 1, size)):
+            w = (integral(v - j) - integral(u - j)) / width
+            by_u, by_v = (w - tent(u - j)) / width, (tent(v - j) - w) / width
+            by_high = (by_u * p + by_v * (p + 1)) / bins
+            tables[:, p, j] = w, by_u + by_v - by_high, by_high
+    return tables
+
+
+def reference(x, rois, output_size, spatial_scale=1.0, layout="NHWC"):
+    to_last = (lambda a: np.moveaxis(a, -3, -1)) if layout == "NCHW" else (lambda a: a)
+    to_layout = (lambda a: np.moveaxis(a, -1, -3)) if layout == "NCHW" else (lambda a: a)
+    images = to_last(f64(x))[None] if x.ndim == 3 else to_last(f64(x))
+    boxes = {}
+    for place in np.ndindex(rois.shape[:-1]):
+        row = f64(rois[place])
+        image = int(row[0]) if len(row) == 5 else place[0] * (rois.ndim == 3)
+        x1, y1, x2, y2 = (Fraction(value) * Fraction(spatial_scale) for value in row[-4:])
+        if image >= 0 and x2 > x1 and y2 > y1:
+            down = exact_weights(y1, y2, output_size[0], images.shape[1])
+            boxes[place] = image, down, exact_weights(x1, x2, output_size[1], images.shape[2])
+
+    def pool(image, down, across):
+        return np.einsum("ph,hwc,qw->pqc", down, images[image], across, optimize=True)
+
+    y = np.zeros((*rois.shape[:-1], *output_size, images.shape[3]))
+    for place, (image, down, across) in boxes.items():
+        y[place] = pool(image, down[0], across[0])
+
+    def vjp(dy):
+        dy, dx, drois = to_last(dy), np.zeros_like(images), np.zeros(rois.shape)
+        for place, (image, down, across) in boxes.items():
+            dx[image] += np.einsum("ph,pqc,qw->hwc", down[0], dy[place], across[0], optimize=True)
+            for column, (i, j) in zip(range(-4, 0), ((0, 1), (1, 0), (0, 2), (2, 0)), strict=True):
+                change = pool(image, down[i], across[j])
+                drois[place][column] = spatial_scale * np.vdot(change, dy[place])
+        return to_layout(dx).reshape(x.shape), drois
+
+    return to_layout(y), vjp
+
+
+def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout="NHWC"):
+    """`shape` is (N, H, W, C), whatever the layout."""
+    images, height, width, _ = shape
+    options = {"output_size": output_size, "spatial_scale": spatial_scale, "layout": layout}
+
+    def make(rng, dtype):
+        x = normal(rng, shape, dtype)
+        x = np.moveaxis(x, -1, 1) if layout == "NCHW" else x
+        lead = (images, boxes) if form == "per-image" else (boxes,)
+        extent = np.array([width + 1, height + 1])
+        corner = rng.uniform(-0.2, 0.7, (*lead, 2)) * extent
+        rois = np.concatenate([corner, corner + rng.uniform(0.1, 0.7, (*lead, 2)) * extent], -1)
+        rois /= spatial_scale
+        if form == "indexed":
+            rois = np.column_stack([(np.arange(boxes) + 1) % (images + 1) - 1, rois])
+        return x[0] if form == "single" else x, rois.astype(wide(dtype))
+
+    op, exact = (functools.partial(function, **options) for function in (prroi_pool, reference))
+    return Case(op, make, exact, (0, 1), KERNELS, shardable=int(form == "per-image"))
+
+
+class TestContract(Contract):
+    cases = {
+        "indexed": make_case("indexed", (2, 6, 7, 11), 5, spatial_scale=0.5),
+        "per-image-nchw": make_case("per-image", (4, 5, 6, 3), 2, layout="NCHW"),
+    }
+    edges = {
+        **{
+            f"{name}-{layout}": make_case(*arguments, layout=layout)
+            for layout in ("NHWC", "NCHW")
+            for name, arguments in {
+                "single": ("single", (1, 9, 8, 1), 3, (1, 1)),
+                "every-block": ("indexed", (2, 7, 19, 253), 26, (5, 4)),
+                "few-boxes": ("per-image", (2, 9, 8, 144), 2, (7, 7)),
+                "large-map": ("single", (1, 53, 47, 17), 40),
+                "no-boxes": ("indexed", (2, 4, 4, 3), 0),
+                "no-channels": ("per-image", (2, 4, 4, 0), 2),
+                "no-pixels": ("single", (1, 0, 4, 3), 2),
+            }.items()
+        },
+        "no-images": make_case("per-image", (0, 4, 4, 3), 2),
+        "one-pixel": make_case("single", (1, 1, 1, 5), 4),
+    }
+
+
+def check_recorded(path, implementation):
+    data = load(path)
+    tolerance = 5e-5 if path.stem == "subpixel" else 1e-5
+    for layout, axes in (("NCHW", (0, 1, 2, 3)), ("NHWC", (0, 2, 3, 1))):
+        x, dy, y, dx = (data[key].transpose(axes) for key in ("x", "grad_out", "out", "grad_x"))
+        options = {key: data[key] for key in ("output_size", "spatial_scale")}
+        op = functools.partial(prroi_pool, **options, layout=layout, implementation=implementation)
+        results = value_and_vjp(op, dy, x, data["rois"])
+        for found, expected in zip(results, (y, dx, data["grad_rois"]), strict=True):
+            bound = tolerance * np.abs(expected).max() or 1e-6
+            np.testing.assert_allclose(found, expected, rtol=0, atol=bound)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize(**recorded("prroi"))
+def test_recorded_vectors(path, implementation):
+    check_recorded(path, implementation)
+
+
+@pytest.mark.numerics
+def test_the_originals_own_test_values(external_data, implementation):
+    paths = list(pathlib.Path(external_data, "prroi").glob("*.npz"))
+    assert paths
+    for path in paths:
+        check_recorded(path, implementation)
+
+
+def test_box_gradient_against_finite_differences(x64, rng):
+    x, rois = make_case("single", (1, 8, 9, 2), 3).make(rng, np.dtype(np.float64))
+    loss = lambda rois: jnp.sin(prroi_pool(x, rois, 3)).sum()  # noqa: E731
+    steps = 1e-6 * np.eye(rois.size).reshape(-1, *rois.shape)
+    slopes = [(loss(rois + step) - loss(rois - step)) / 2e-6 for step in steps]
+    assert_close(jax.grad(loss)(rois).ravel(), slopes, 1e-7)
+    curves = [(jax.grad(loss)(rois + step) - jax.grad(loss)(rois - step)) / 2e-6 for step in steps]
+    assert_close(jax.hessian(loss)(rois).reshape(steps.shape), curves, 1e-6)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize(
+    "box",
+    [
+        [2.3, 3.6, 2.301, 3.601],
+        [2.9996, 3.9993, 3.0006, 4.0003],
+        [3, 4, 3.000001, 4.000001],
+        [-0.0004, 5.9999, 0.0006, 6.0009],
+        [-1e9, -1e9, 1e9, 1e9],
+        [-1e9, 1.5, 5.25, 4],
+        [2.5, 1.5, 1e9, 1.501],
+        [1, 1, 4, 3],
+    ],
+    ids=str,
+)
+def test_tiny_huge_and_aligned_boxes(box, implementation, rng):
+    x, rois = normal(rng, (7, 8, 3)), np.float32([box])
+    y, vjp = reference(x, rois, (2, 3))
+    dy = normal(rng, y.shape)
+    op = functools.partial(prroi_pool, output_size=(2, 3), implementation=implementation)
+    for found, expected in zip(value_and_vjp(op, dy, x, rois), (y, *vjp(f64(dy))), strict=True):
+        assert_close(found, expected)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_padding_and_invalid_boxes(layout, implementation, rng):
+    nan, inf = np.nan, np.inf
+    zero = [[-1, nan, 0, inf, 3], [0, 2, 2, 2, 4], [1, 3, 1, 1, 4], [0, 3, 3, 1, 1]]
+    invalid = [[2, 1, 1, 3, 3], [3e9, 1, 1, 3, 3], [nan, 1, 1, 3, 3], [0, 1, -inf, 3, 3]]
+    invalid += [[1, 3, 1, 1, nan], [5, 2, 2, 2, 2]]
+    x, rois = normal(rng, (2, 5, 5, 5)), np.float32([[1.9, 1, 1, 3.5, 3], *zero, *invalid])
+    op = functools.partial(prroi_pool, output_size=2, layout=layout, implementation=implementation)
+    alone, vjp = reference(x, rois[:1], (2, 2), layout=layout)
+    dy = np.full((len(rois), *alone.shape[1:]), nan, np.float32)
+    dy[0] = 1
+    y, dx, drois = map(np.asarray, value_and_vjp(op, dy, x, rois))
+    assert_close(y[:1], alone)
+    assert_close(dx, vjp(f64(dy[:1]))[0])
+    assert (y[1:5] == 0).all() and (drois[1:5] == 0).all() and (drois[:, 0] == 0).all()
+    assert np.isnan(y[5:]).all() and np.isnan(drois[5:, 1:]).all()
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_a_nan_pixel_reaches_only_nearby_bins(layout):
+    x = np.ones((12, 12, 3), np.float32)
+    x[5, 8, 1] = np.nan
+    x = np.moveaxis(x, -1, 0) if layout == "NCHW" else x
+    y = prroi_pool(x, [[0.5, 0.5, 10.5, 10.5]], 5, layout=layout)[0]
+    y = np.moveaxis(y, 0, -1) if layout == "NCHW" else y
+    assert np.argwhere(np.isnan(y)).tolist() == [[1, 3, 1], [1, 4, 1], [2, 3, 1], [2, 4, 1]]
+
+
+@pytest.mark.numerics
+def test_a_bin_of_a_million_pixels_stays_accurate():
+    y = prroi_pool(np.full((1001, 1001, 1), 0.7, np.float32), [[0, 0, 1000, 1000]], 1)
+    assert_close(y, np.full((1, 1, 1, 1), 0.7), 2e-5)
+
+
+def test_boxes_of_other_types(implementation, rng):
+    x, boxes = normal(rng, (6, 6, 2)), [[1, 0, 4, 5]]
+    op = functools.partial(prroi_pool, x, output_size=2, implementation=implementation)
+    for rois in (boxes, np.uint8(boxes), jnp.int32(boxes), jnp.bfloat16(boxes)):
+        assert_equal(op(rois), op(np.float32(boxes)))
+    assert jax.grad(lambda rois: op(rois).sum())(jnp.float16(boxes)).dtype == jnp.float16
+    with jax.enable_x64(True):
+        assert_close(op(np.float64(boxes)), reference(x, np.float64(boxes), (2, 2))[0])
+        assert jax.grad(lambda rois: op(rois).sum())(np.float64(boxes)).dtype == np.float64
+    far = prroi_pool(x[None], [[2**32, 1, 0, 4, 5]], 2, implementation=implementation)
+    assert np.isnan(far).all()
+
+
+def test_an_unused_gradient_is_not_computed():
+    climb = jax.jit(jax.grad(lambda x, rois: prroi_pool(x, rois, 2).sum(), 1))
+    text = climb.lower(jnp.ones((4, 4, 2)), jnp.ones((1, 4))).compile().as_text()
+    assert kernel_calls(text) == ["prroi_box_backward"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": np.ones((2, 4, 4, 3), np.uint8)}, TypeError, "x must have dtype .*got uint8"),
+        ({"x": np.ones((4, 4))}, ValueError, r"x must have the axes NHWC.*got \(4, 4\)"),
+        ({"x": np.ones((4, 4, 3))}, ValueError, r"rois must have shape \(R, 4\).*got \(1, 5\)"),
+        ({"rois": np.ones((1, 4))}, ValueError, r"rois must .*or \(R, 5\).*got \(1, 4\)"),
+        ({"rois": np.ones((3, 1, 4))}, ValueError, r"rois must .*\(2, R, 4\).*got \(3, 1, 4\)"),
+        ({"rois": np.ones((1, 5), np.float16)}, TypeError, "rois must be float32 .*got float16"),
+        ({"output_size": 0}, ValueError, "output_size must be at least 1, got 0"),
+        ({"output_size": 2.0}, TypeError, "output_size must be a static int, got 2.0"),
+        ({"output_size": (1, 2, 3)}, ValueError, r"output_size must be .*2 ints, got \(1, 2, 3\)"),
+        ({"spatial_scale": 0}, ValueError, "spatial_scale must be positive and finite, got 0"),
+        ({"layout": "HWC"}, ValueError, "layout must be one of 'NHWC', 'NCHW', got 'HWC'"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    arguments = {"x": np.ones((2, 4, 4, 3)), "rois": np.ones((1, 5)), "output_size": 2}
+    with pytest.raises(error, match=f"^prroi_pool: {message}"):
+        prroi_pool(**(arguments | changes))
+
+
+def test_a_traced_scale_is_refused():
+    with pytest.raises(TypeError, match=r"^prroi_pool: spatial_scale must be a static number"):
+        jax.jit(lambda scale: prroi_pool(np.ones((4, 4, 1)), np.ones((1, 4)), 2, scale))(1.0)

@@ -1,0 +1,106 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from contract import Case, Contract
+from jax_ops import sparse_conv
+from support import assert_close, assert_equal, f64, normal, value_and_vjp
+
+KERNELS = "sparse_conv_forward", "sparse_conv_transposed", "sparse_conv_weight_gradient"
+
+
+def reference(x, weight, table):
+    x, weight = f64(x), f64(weight)
+    rows = [np.flatnonzero((column >= 0) & (column < len(x))) for column in table.T]
+    y = np.zeros((len(table), weight.shape[2]))
+    for tap, used in enumerate(rows):
+        y[used] += x[table[used, tap]] @ weight[tap]
+
+    def vjp(dy):
+        dx, dweight = np.zeros_like(x), np.zeros_like(weight)
+        for tap, used in enumerate(rows):
+            np.add.at(dx, table[used, tap], dy[used] @ weight[tap].T)
+            dweight[tap] = x[table[used, tap]].T @ dy[used]
+        return dx, dweight
+
+    return y, vjp
+
+
+def make_case(x_rows, y_rows, taps, x_channels, y_channels, weight_dtype=None):
+    def make(rng, dtype):
+        table = rng.integers(-x_rows // 2 - 1, x_rows * 3 // 2 + 1, (y_rows, taps), np.int32)
+        own = weight_dtype if weight_dtype and dtype.itemsize == 2 else dtype
+        weight = normal(rng, (taps, x_channels, y_channels), own)
+        return normal(rng, (x_rows, x_channels), dtype), weight, table
+
+    return Case(
+        functools.partial(sparse_conv, precision="highest"), make, reference, (0, 1), KERNELS
+    )
+
+
+class TestContract(Contract):
+    cases = {"table": make_case(22, 31, 5, 6, 7, np.float32)}
+    edges = {
+        "one-channel": make_case(50, 40, 3, 1, 1),
+        "many-blocks": make_case(1500, 2700, 27, 3, 17),
+        "many-repeats": make_case(2, 700, 2, 17, 3, np.float32),
+        "whole-panels": make_case(300, 300, 10, 64, 64),
+        "wide": make_case(90, 70, 2, 261, 137),
+        "no-x-rows": make_case(0, 5, 3, 4, 4),
+        "no-y-rows": make_case(5, 0, 3, 4, 4),
+        "no-taps": make_case(5, 6, 0, 4, 4),
+        "no-x-channels": make_case(5, 6, 3, 0, 4),
+        "no-y-channels": make_case(5, 6, 3, 4, 0),
+    }
+
+
+@pytest.mark.numerics
+def test_any_entry_is_safe_and_unused_rows_may_hold_nan(implementation, rng):
+    table = np.int32([[0, -(2**31), 2**31 - 1], [-1, 3, -3], [2, 2, -2]])
+    x, weight, dy = normal(rng, (3, 4)), normal(rng, (3, 4, 5)), normal(rng, (3, 5))
+    x[1] = dy[1] = np.nan
+    y, vjp = reference(x, weight, table)
+    op = functools.partial(
+        sparse_conv, neighbors=table, precision="highest", implementation=implementation
+    )
+    for found, expected in zip(value_and_vjp(op, dy, x, weight), (y, *vjp(dy)), strict=True):
+        assert np.isfinite(expected).all()
+        assert_close(found, expected)
+
+
+def test_other_integer_tables_do_not_wrap(implementation):
+    op = functools.partial(
+        sparse_conv, np.float32([[1], [2]]), np.ones((2, 1, 1)), implementation=implementation
+    )
+    for table in ([[1, 2**32]], np.uint32([[1, 2**32 - 1]]), jnp.int8([[1, -1]])):
+        assert_equal(op(table), [[2]])
+    with jax.enable_x64(True):
+        assert_equal(jax.jit(op)(np.int64([[1, 2**32]])), [[2]])
+
+
+@pytest.mark.parametrize(
+    "precision", ["float32", jax.lax.Precision.HIGH, ("highest", "default")], ids=str
+)
+def test_precision_takes_what_lax_takes(precision, implementation):
+    options = {"precision": precision, "implementation": implementation}
+    assert_equal(sparse_conv(np.ones((1, 2)), np.ones((1, 2, 1)), [[0]], **options), [[2]])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": np.ones(4)}, ValueError, r"x must have shape \(N, Cin\), got \(4,\)"),
+        ({"x": np.ones((4, 2), int)}, TypeError, "x must have dtype .*got int64"),
+        ({"weight": np.ones((3, 5, 5))}, ValueError, r"weight .*\(3, 2, Cout\).*got \(3, 5, 5\)"),
+        ({"neighbors": np.ones((6, 3))}, TypeError, "neighbors must have an integer .*got float64"),
+        ({"neighbors": [1, 2]}, ValueError, r"neighbors must have shape \(M, K\), got \(2,\)"),
+        ({"precision": "best"}, ValueError, "precision must be None or .*got 'best'"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    arguments = {"x": np.ones((4, 2)), "weight": np.ones((3, 2, 5)), "neighbors": [[0, 1, 2]]}
+    with pytest.raises(error, match=f"^sparse_conv: {message}"):
+        sparse_conv(**(arguments | changes))
