@@ -10,6 +10,7 @@ run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
 	$(BIN)/python -m examples.quickstart
 
+test: export JAX_OPS_WERROR := ON
 test: lint
 	$(BIN)/python -m pytest -n auto
 
@@ -17,12 +18,12 @@ lint: build $(VENV)/dev.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: $(VENV)/dev.stamp
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(NATIVE)
 
 bench: build $(VENV)/examples.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -38,9 +39,9 @@ $(VENV)/pyvenv.cfg:
 
 # Installs the list of requirements at a place in pyproject.toml.
 define install
-	$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); print(*$(1), sep="\n")' > $@.txt
+	@$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); print(*$(1), sep="\n")' > $@.txt
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $@.txt $(2)
-	mv $@.txt $@
+	@mv $@.txt $@
 endef
 
 $(VENV)/tools.stamp: pyproject.toml | $(VENV)/pyvenv.cfg
@@ -55,6 +56,6 @@ $(VENV)/dev.stamp: $(VENV)/examples.stamp
 # Without build isolation, so that build/ is reused and only changed files compile again.
 $(VENV)/build.stamp: $(VENV)/tools.stamp CMakeLists.txt $(NATIVE)
 	@echo "Compiling the kernels. The first time takes a few minutes."
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --disable-pip-version-check \
+	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --disable-pip-version-check \
 	  --no-build-isolation --no-deps --editable . --config-settings=build-dir=build
-	touch $@
+	@touch $@

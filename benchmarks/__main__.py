@@ -6,7 +6,7 @@ import sys
 
 
 def keep_freed_memory() -> bool:
-    """Otherwise glibc returns each large result to the system, and page faults are most of a run."""
+    """Otherwise glibc unmaps each large result, and page faults are most of a run."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     settings = (trim_threshold, -1), (mmap_max, 0), (arena_max, 1)

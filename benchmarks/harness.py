@@ -19,7 +19,8 @@ from benchmarks import ops
 
 class Role(enum.Enum):
     OURS = enum.auto()
-    PLAIN = enum.auto()
+    TWIN = enum.auto()  # The op's own plain-JAX definition.
+    PLAIN = enum.auto()  # What a careful user would write.
     FLOOR = enum.auto()
 
 
@@ -80,7 +81,8 @@ def training_steps(
         constants,
     )
     twin = functools.partial(op, implementation="xla")
-    entries = [("jax_ops", Role.OURS, op, True), ('implementation="xla"', Role.PLAIN, twin, True)]
+    entries: list[tuple[str, Role, Callable[..., jax.Array], bool]]
+    entries = [("jax_ops", Role.OURS, op, True), ('implementation="xla"', Role.TWIN, twin, True)]
     entries += [(name, Role.PLAIN, function, same_result) for name, function in plain.items()]
     return [
         Contestant(name, role, functools.partial(step, function), arguments, same)

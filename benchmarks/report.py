@@ -32,13 +32,13 @@ def table(name: str, workload: Workload, timings: Sequence[Timing]) -> str:
             f"  {timing.contestant.name:<26}{compile_time:>9}{timing.median * 1e3:>10.2f}"
             f"{spread:>21}{timing.median / ours:>11.2f}"
         )
-    plain, floor = (
+    plain, twin, floor = (
         min((timing.median for timing in timings if timing.contestant.role is role), default=0)
-        for role in (Role.PLAIN, Role.FLOOR)
+        for role in (Role.PLAIN, Role.TWIN, Role.FLOOR)
     )
-    if plain and floor:
+    if plain:
         lines.append(
-            f"  {plain / ours:.1f}x as fast as the best plain JAX, "
-            f"in {ours / floor:.2f}x the floor's time"
+            f"  {plain / ours:.1f}x as fast as the best rival in plain JAX, {twin / ours:.1f}x as "
+            f"fast as its twin, in {ours / floor:.2f}x the floor's time"
         )
     return "\n".join(lines)

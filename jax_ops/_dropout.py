@@ -1,7 +1,6 @@
 """Dropout whose mask is a pinned function of the key, drawn again in the backward pass."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -176,9 +175,9 @@ def _dropout_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Arr
 
 
 def _plain_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Array:
-    draws = _philox.draws(key.reshape(4), options.first_index, math.prod(options.mask_shape))
+    draws = _philox.draws(key.reshape(4), options.first_index, options.mask_shape)
     threshold = jnp.round(rate.reshape(()).astype(jnp.float32) * 65536)
-    return (draws.astype(jnp.float32) >= threshold).reshape(options.mask_shape)
+    return draws.astype(jnp.float32) >= threshold
 
 
 def _apply(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax.Array:

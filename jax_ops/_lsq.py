@@ -168,10 +168,11 @@ def _lsq_quantize(
     dtypes = ("uint8", "uint16", "uint32") if options.qmin >= 0 else ("int8", "int16", "int32")
     dtype = next(
         info.dtype
-        for info in map(np.iinfo, dtypes)
+        for info in map(jnp.iinfo, dtypes)
         if info.min <= options.qmin and options.qmax <= info.max
     )
-    code = _quantise(x, *_align(x, scale, zero_point, options), options).code
+    scale, zero_point = _align(x, scale, zero_point, options)
+    code = _quantise(x, scale, zero_point, options).code
     # Clipping again places NaN's 0, and mends limits that float32 cannot hold.
     limits = np.array([options.qmin, options.qmax], dtype)
     return jnp.clip(jnp.where(jnp.isnan(code), 0, code).astype(dtype), *limits)

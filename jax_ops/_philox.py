@@ -1,5 +1,7 @@
 """Dropout's pinned random stream in plain JAX. Changing anything here changes users' masks."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,19 +9,28 @@ import numpy as np
 _ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
-_DRAWS_PER_COUNTER = 8
+_WORD = 2**32
+
+
+def draws(key: jax.Array, first_index: int, shape: tuple[int, ...]) -> jax.Array:
+    """The 16-bit draws, as uint32, of elements from `first_index` on. `key` has four words.
+
+    Each element runs its own Philox and uses an eighth of it. That fuses and shards like any
+    elementwise op, and on the CPU it is faster than drawing once and spreading the words.
+    """
+    high, low = _flat_index(first_index, shape)
+    words = _philox([high << 29 | low >> 3, high >> 3, key[2], key[3]], [key[0], key[1]])
+    second = low & 2 != 0
+    front, back = jnp.where(second, words[1], words[0]), jnp.where(second, words[3], words[2])
+    return jnp.where(low & 4 != 0, back, front) >> (low & 1) * 16 & 0xFFFF
 
 
 def _multiply(word: jax.Array, constant: int) -> tuple[jax.Array, jax.Array]:
-    """The high and low words of a product, from 16-bit halves, since x64 may be off."""
-    word_high, word_low = word >> 16, word & 0xFFFF
-    high, low = np.uint32(constant >> 16), np.uint32(constant & 0xFFFF)
-    middle = word_high * low + (word_low * low >> 16)
-    carry = (word_low * high + (middle & 0xFFFF)) >> 16
-    return word_high * high + (middle >> 16) + carry, word * np.uint32(constant)
+    """The high and the low word of a product."""
+    return jax.lax.mulhi(word, np.uint32(constant)), word * np.uint32(constant)
 
 
-def philox(counter: list[jax.Array], key: list[jax.Array]) -> list[jax.Array]:
+def _philox(counter: list[jax.Array], key: list[jax.Array]) -> list[jax.Array]:
     """Philox4x32-10 (Salmon et al., 2011) of four counter words and two key words."""
     for _ in range(_ROUNDS):
         high0, low0 = _multiply(counter[0], _MULTIPLIERS[0])
@@ -29,14 +40,16 @@ def philox(counter: list[jax.Array], key: list[jax.Array]) -> list[jax.Array]:
     return counter
 
 
-def draws(key: jax.Array, first_index: int, count: int) -> jax.Array:
-    """`count` 16-bit draws, as uint32, from element `first_index` on. `key` has four words."""
-    first, skipped = divmod(first_index, _DRAWS_PER_COUNTER)
-    counters = -(-(skipped + count) // _DRAWS_PER_COUNTER)
-    if counters > 2**32:
-        raise ValueError(f"dropout: in plain JAX a mask must have under 2^35 elements, got {count}")
-    start = np.uint32(first & 0xFFFFFFFF)
-    low = jax.lax.iota(jnp.uint32, counters) + start
-    high = (low < start).astype(jnp.uint32) + np.uint32(first >> 32)
-    words = jnp.stack(philox([low, high, key[2], key[3]], [key[0], key[1]]), -1)
-    return jnp.stack([words & 0xFFFF, words >> 16], -1).reshape(-1)[skipped : skipped + count]
+def _flat_index(first: int, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The high and the low word of each element's row-major index, since x64 may be off."""
+    if max(shape, default=0) > _WORD:
+        raise ValueError(f"dropout: in plain JAX no axis may be longer than 2^32, got {shape}")
+    high, low = (jnp.full(shape, np.uint32(word)) for word in divmod(first, _WORD))
+    for axis in range(len(shape)):
+        place = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        stride_high, stride_low = divmod(math.prod(shape[axis + 1 :]), _WORD)
+        carried, step = _multiply(place, stride_low)
+        low += step
+        if first + math.prod(shape) > _WORD:
+            high += carried + place * np.uint32(stride_high) + (low < step).astype(jnp.uint32)
+    return high, low

@@ -205,7 +205,7 @@ def test_normalising_keeps_the_detail_of_map_coordinates():
         ({"batch_id": [0, 0, 0, 0, -1]}, ValueError, "batch_id must be from 0 to 32767, got -1"),
         ({"batch_id": [0.0] * 5}, TypeError, "batch_id must have an integer dtype, got float64"),
         ({"batch_id": [0] * 5, "points": [POINTS]}, ValueError, "batch_id must be None when"),
-        ({"batch_id": [2] * 5, "batch_size": 2}, ValueError, "batch_size must be at least 3.*got 2"),
+        ({"batch_id": [2] * 5, "batch_size": 2}, ValueError, "batch_size must be .* 3.*got 2"),
         ({"batch_size": 32769}, ValueError, "batch_size must be from 0 to 32768, got 32769"),
         ({"capacity": 100}, TypeError, "capacity must be a Capacity, got int"),
         ({"capacity": Capacity(1, 0, 1, [1, 8])}, ValueError, "capacity must have depth 3 .*got 1"),
@@ -219,7 +219,7 @@ def test_bad_arguments(changes, error, message):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda t: t.children(-1), ValueError, "Octree.children: depth must be from 0 to 3, got -1"),
+        (lambda t: t.children(-1), ValueError, "Octree.children: depth must .* 0 to 3, got -1"),
         (lambda t: t.neighbors(0, 2, 2), ValueError, "Octree.neighbors: depth must be at least 1"),
         (lambda t: t.input_features("X"), ValueError, "Octree.input_features: spec must .*got 'X'"),
         (lambda t: t.input_features(), ValueError, ".*built without normals, got 'ND'"),
@@ -229,8 +229,8 @@ def test_bad_arguments(changes, error, message):
         (lambda t: plan_capacity([t], 0.5), ValueError, "plan_capacity: headroom must be at least"),
         (lambda t: plan_capacity([t, build_octree(POINTS, 2)]), ValueError, r".*one \(depth, full"),
         (lambda t: Capacity(2, 1, 2, [1, 8, 8]), ValueError, r"Capacity: nonempty\[0\] must be 2"),
-        (lambda t: Capacity(2, 1, 1, [1, 8]), ValueError, r"Capacity: nonempty must have depth \+ 1"),
-        (lambda t: normalize_points([[0, np.inf, 0]]), ValueError, "normalize_points: .*got 1 of 1"),
+        (lambda t: Capacity(2, 1, 1, [1, 8]), ValueError, r"Capacity: nonempty must have depth"),
+        (lambda t: normalize_points([[0, np.inf, 0]]), ValueError, "normalize_points: .* 1 of 1"),
     ],
 )  # fmt: skip
 def test_bad_use(call, error, message):

@@ -15,10 +15,13 @@ DEPTH = 8
 
 
 def _cloud() -> tuple[str, np.ndarray]:
+    """A scan that fills 95% of the cube."""
     if folder := os.environ.get("JAX_OPS_DATA"):
         with np.load(pathlib.Path(folder, "clouds", "kinect_bottles.npz")) as data:
-            return "kinect_bottles", jax_ops.octree.normalize_points(data["points"])
-    return "scikit-image's motorcycle", jax_ops.octree.normalize_points(stereo.point_cloud()[0])
+            name, points = "kinect_bottles", data["points"]
+    else:
+        name, points = "scikit-image's motorcycle", stereo.point_cloud()[0]
+    return name, jax_ops.octree.normalize_points(points) * np.float32(0.95)
 
 
 def _ours(

@@ -38,7 +38,7 @@ def workload(
         for name, first in (("two einsums", "rows"), ("one dense product", "weights"))
     }
     op = functools.partial(jax_ops.prroi_pool, output_size=bins)
-    steps = harness.training_steps(op, {**plain}, (harness.normal(0, *shape), rois))
+    steps = harness.training_steps(op, dict(plain), (harness.normal(0, *shape), rois))
     return harness.Workload(
         f"x {shape}, {boxes} boxes an image of {sides[0]}-{sides[1]} cells, {bins}x{bins} bins",
         [*steps, harness.memory_floor(steps[0])],

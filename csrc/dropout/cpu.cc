@@ -16,7 +16,7 @@ using Words = Vec<uint64_t>;
 // Draws for a short stretch at a time, so that the next stretch of x arrives meanwhile.
 class Stream {
  public:
-  static constexpr int kStretch = 384;
+  static constexpr int kStretch = 192;
 
   explicit Stream(const uint32_t* key) : upper_counter_{Splat64(key[2]), Splat64(key[3])} {
     for (uint32_t round = 0; round < kRounds; ++round) {

@@ -2,6 +2,7 @@
 // in order, in float64.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "common/cpu/memory.h"
@@ -27,7 +28,7 @@ class Pass {
     const Problem& p = problem_;
     if (p.members.size() * p.outer * p.channels * p.inner > 0) {
       // A table of parameters pays only if runs are short and several rows reuse it.
-      const bool long_runs = p.channels == 1 || p.inner >= (p.outer < 8 ? 16 : 128);
+      const bool long_runs = p.channels == 1 || p.inner >= (p.outer < 8 ? 4 * p.outer : 128);
       long_runs ? ByRuns() : ByColumns();
     }
     std::copy(totals_.begin(), totals_.end(), static_cast<A*>(p.sums));
@@ -69,7 +70,7 @@ class Pass {
   A ZeroPoint(const Offsets<kBuffers>& member, int64_t channel) const {
     return static_cast<const A*>(problem_.zero_point)[Place(kZeroPoint, member, channel)];
   }
-  void AddToTotals(int64_t place, A scale_sum, A zero_point_sum) {
+  void AddToTotals(int64_t place, double scale_sum, double zero_point_sum) {
     totals_[place] += scale_sum;
     totals_[place + 1] += zero_point_sum;
   }
@@ -109,12 +110,12 @@ class Pass {
     }
   }
 
-  // Calls visit(index, channel) for `count` columns from `first` on.
+  // Calls visit(place among pairs of vectors, channel) for `count` columns from `first` on.
   void ForChannelsOfColumns(int64_t first, int64_t count, auto&& visit) const {
     const int64_t inner = problem_.inner, channels = problem_.channels;
     int64_t within = first % inner, channel = first / inner % channels;
     for (int64_t index = 0; index < count; ++index) {
-      visit(index, channel);
+      visit(2 * index - index % kLanes<A>, channel);
       if (++within < inner) continue;
       within = 0;
       if (++channel == channels) channel = 0;
@@ -123,56 +124,69 @@ class Pass {
 
   // Vectorises across channels: a member is a matrix whose columns each have their own parameters.
   void ByColumns() {
-    constexpr int64_t kTileRows = 128, kTileColumns = 1024, kNarrowest = 256;
+    constexpr int64_t kTileRows = 64, kTileColumns = 4096, kNarrowest = 256;
     const Problem& p = problem_;
     // Narrow rows are joined into wider ones that are a whole number of vectors.
     const int64_t period = p.channels * p.inner, size = p.outer * period;
     const int64_t joined = RoundUp(kNarrowest, std::lcm<int64_t>(period, kLanes<A>));
     const int64_t width = period < kNarrowest ? std::min(size, joined) : period;
+    // A strip is some columns of a member, and is cut into `down` tiles.
     const int64_t down = CeilDiv(size, width * kTileRows), across = CeilDiv(width, kTileColumns);
-    const int64_t tiles = p.members.size() * down * across;
+    const int64_t strips = p.members.size() * across;
     const int64_t pitch = RoundUp(CeilDiv(width, across), kLanes<A>);
-    Scratch<A> partials(kBackward ? tiles * 2 * pitch : 0);
+    // Tables and sums are pairs of vectors, one after the other.
+    Scratch<A> partials(kBackward ? strips * down * 2 * pitch : 0);
+    WorkerScratch<A> tables(workers_);
+    std::vector<int64_t> tabled_strip(workers_.count(), -1);
 
-    const auto process = [&](int64_t tile) {
-      const auto member = p.members[tile / (down * across)];
-      const int64_t left = tile % across * pitch, columns = std::min(pitch, width - left);
-      alignas(64) A scales[kTileColumns], zero_points[kTileColumns];
-      ForChannelsOfColumns(left, pitch, [&](int64_t column, int64_t channel) {
-        scales[column] = Scale(member, channel);
-        zero_points[column] = ZeroPoint(member, channel);
-      });
+    const auto process = [&](int64_t tile, int worker) {
+      const int64_t strip = tile / down, left = strip % across * pitch;
+      const auto member = p.members[strip / across];
+      A* const table = tables.Reserve(worker, 2 * pitch);
+      if (std::exchange(tabled_strip[worker], strip) != strip) {
+        ForChannelsOfColumns(left, pitch, [&](int64_t at, int64_t channel) {
+          table[at] = Scale(member, channel);
+          table[at + kLanes<A>] = ZeroPoint(member, channel);
+        });
+      }
       A* const sums = kBackward ? &partials[tile * 2 * pitch] : nullptr;
       if constexpr (kBackward) std::fill_n(sums, 2 * pitch, A(0));
-      int64_t start = tile / across % down * kTileRows * width + left;
+      int64_t start = tile % down * kTileRows * width + left;
       for (int row = 0; row < kTileRows && start < size; ++row, start += width) {
-        const Stretch stretch = StretchAt(member, start);
-        ForVectors<A>(std::min(columns, size - start),
-                      [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
-                        V scale_sum = kBackward ? Load(sums + at) : V{};
-                        V zero_point_sum = kBackward ? Load(sums + pitch + at) : V{};
-                        stretch.Step(at, lanes, Load(scales + at), Load(zero_points + at),
-                                     scale_sum, zero_point_sum);
-                        if constexpr (kBackward) {
-                          Store(sums + at, scale_sum);
-                          Store(sums + pitch + at, zero_point_sum);
-                        }
-                      });
+        AddRow(StretchAt(member, start), std::min({pitch, width - left, size - start}), table,
+               sums);
       }
     };
     const double cost = kElementCost * size / (down * across) + pitch;
-    workers_.ForRanges(tiles, cost, [&](int64_t begin, int64_t end, int) {
-      for (int64_t tile = begin; tile < end; ++tile) process(tile);
+    workers_.ForRanges(strips * down, cost, [&](int64_t begin, int64_t end, int worker) {
+      for (int64_t tile = begin; tile < end; ++tile) process(tile, worker);
     });
 
-    for (int64_t tile = 0; kBackward && tile < tiles; ++tile) {
-      const auto member = p.members[tile / (down * across)];
-      const int64_t left = tile % across * pitch;
-      const A* sums = &partials[tile * 2 * pitch];
+    std::vector<double> sums;
+    for (int64_t strip = 0; kBackward && strip < strips; ++strip) {
+      sums.assign(2 * pitch, 0);
+      for (int64_t tile = strip * down; tile < (strip + 1) * down; ++tile) {
+        for (int64_t at = 0; at < 2 * pitch; ++at) sums[at] += partials[tile * 2 * pitch + at];
+      }
+      const auto member = p.members[strip / across];
+      const int64_t left = strip % across * pitch;
       ForChannelsOfColumns(left, std::min(pitch, width - left), [&](int64_t at, int64_t channel) {
-        AddToTotals(Place(kSums, member, channel), sums[at], sums[pitch + at]);
+        AddToTotals(Place(kSums, member, channel), sums[at], sums[at + kLanes<A>]);
       });
     }
+  }
+
+  static void AddRow(const Stretch row, int64_t columns, const A* table, A* sums) {
+    ForVectors<A>(columns, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
+      const int64_t first = 2 * at, second = first + kLanes<A>;
+      V scale_sum = kBackward ? Load(sums + first) : V{};
+      V zero_point_sum = kBackward ? Load(sums + second) : V{};
+      row.Step(at, lanes, Load(table + first), Load(table + second), scale_sum, zero_point_sum);
+      if constexpr (kBackward) {
+        Store(sums + first, scale_sum);
+        Store(sums + second, zero_point_sum);
+      }
+    });
   }
 
   const Problem& problem_;

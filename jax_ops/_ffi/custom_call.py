@@ -53,7 +53,7 @@ class CustomCall:
 
     def run(self, *operands: jax.Array, results: Sequence[ShapedArray]) -> list[jax.Array]:
         rank = self.mapped + self.split
-        shapes = [buffer.shape for buffer in (*operands, *results)]
+        shapes = [x.shape for x in operands] + [aval.shape for aval in results]
         batch = jax.lax.broadcast_shapes(*(shape[:rank] for shape in shapes))
         sharded = self.devices > 1 and math.prod(batch) > 1 and all(map(math.prod, shapes))
         shared_ranks = [x.ndim - rank for x in operands if _is_shared(x.shape[:rank])]
@@ -170,8 +170,8 @@ def _lower(
 ) -> Any:
     frontend = {"num_batch_dims": str(len(sharded_extents))}
     extra = {"mhlo.frontend_attributes": mlir.ir_attribute(frontend)}
-    if sharded_extents and jax.config.jax_use_shardy_partitioner:
-        shapes = [aval.shape for aval in ctx.avals_in]
+    if sharded_extents and jax.config.values.get("jax_use_shardy_partitioner", True):
+        shapes = [tuple(operand.type.shape) for operand in operands]
         rule = _sharding_rule(sharded_extents, shapes, [shape for shape, _ in results])
         extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(rule)
     values = {

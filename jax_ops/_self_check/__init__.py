@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,13 +26,18 @@ class Trial:
     constants: Sequence[Any] = ()
 
 
+def trials() -> list[Trial]:
+    modules = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
+    return [importlib.import_module(name).trial(np.random.default_rng(0)) for name in modules]
+
+
 def main() -> int:
     """Prints the table, and returns the exit status."""
-    modules = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
-    trials = [importlib.import_module(name).trial(np.random.default_rng(0)) for name in modules]
     print(f"jax_ops on jax {jax.__version__}: forward and backward under jit, in float32\n")
-    print(_ROW.format("op", "platform", "kernel", "error", "time", "plain JAX", "speed-up", ""))
-    passed = [_report(trial, *place) for place in _devices().items() for trial in trials]
+    print(
+        _ROW.format("op", "platform", "kernel", "error", "time", "plain JAX", "speed-up", "check")
+    )
+    passed = [_report(trial, *place) for place in _devices().items() for trial in trials()]
     print("\nEvery op matches plain JAX." if all(passed) else "\nAn op differs from plain JAX.")
     return int(not all(passed))
 
@@ -50,11 +54,10 @@ def _devices() -> dict[str, jax.Device]:
 
 
 def _report(trial: Trial, platform: str, device: jax.Device) -> bool:
-    shape = jax.eval_shape(trial.op, *trial.parameters, *trial.constants).shape
-    dy = np.random.default_rng(1).standard_normal(shape, np.float32)
-    arguments = jax.device_put((dy, trial.parameters, trial.constants), device)
-    with jax.default_matmul_precision("highest"):
-        (found, ours), (expected, plain) = (_run(trial, way, arguments) for way in ("auto", "xla"))
+    runs = [prepare(trial, implementation, device) for implementation in ("auto", "xla")]
+    found, expected = (jax.device_get(run()) for run in runs)
+    # In turn, so that both meet the allocator in the same state.
+    ours, plain = np.median([[_time(run) for run in runs] for _ in range(15)], axis=0)
     pairs = zip(found, expected, strict=True)
     error = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs])
     passed = bool(error <= _TOLERANCE)
@@ -70,18 +73,22 @@ def _report(trial: Trial, platform: str, device: jax.Device) -> bool:
     return passed
 
 
-def _run(trial: Trial, implementation: str, arguments: Any) -> tuple[list[np.ndarray], float]:
-    """The result and the gradients, and the median time in seconds."""
+def prepare(trial: Trial, implementation: str, device: jax.Device) -> Callable[[], list[jax.Array]]:
+    """A compiled function that gives the result and the gradients."""
     op = functools.partial(trial.op, implementation=implementation)
+    shape = jax.eval_shape(op, *trial.parameters, *trial.constants).shape
+    dy = np.random.default_rng(1).standard_normal(shape, np.float32)
+    arguments = jax.device_put((dy, trial.parameters, trial.constants), device)
 
-    @jax.jit
     def step(dy: jax.Array, parameters: Any, constants: Any) -> list[jax.Array]:
         y, vjp = jax.vjp(lambda *moving: op(*moving, *constants), *parameters)
         return [y, *vjp(dy)]
 
-    results, times = jax.device_get(step(*arguments)), []
-    for _ in range(11):
-        start = time.perf_counter()
-        jax.block_until_ready(step(*arguments))
-        times.append(time.perf_counter() - start)
-    return results, statistics.median(times)
+    with jax.default_matmul_precision("highest"):
+        return functools.partial(jax.jit(step).lower(*arguments).compile(), *arguments)
+
+
+def _time(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start

@@ -1,0 +1,131 @@
+"""Loading, the choice of instruction set, threads, and handlers that are called wrongly."""
+
+import concurrent.futures
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ops
+from contract import mesh_of
+from jax_ops._ffi import backends, kernel
+from support import assert_equal, kernel_calls, normal, run_python
+
+AVAILABLE = backends.host.instruction_sets()
+REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in AVAILABLE if name != backends.BACKENDS["cpu"].name]
+)
+def test_numerics_on_the_other_instruction_sets(name):
+    assert run_python("-c", REPORT, JAX_OPS_CPU_ISA=name).stdout.strip() == f"jax_ops._cpu_{name}"
+    run_python("-m", "pytest", "-q", "-m", "numerics", "-k", "not xla", JAX_OPS_CPU_ISA=name)
+
+
+def test_the_variable_lowers_the_instruction_set_and_never_raises_it():
+    choose = backends.choose_instruction_set
+    assert choose(["baseline", "avx2"], None) == choose(["baseline", "avx2"], "avx512") == "avx2"
+    assert choose(["baseline", "avx2", "avx512"], "avx2") == "avx2"
+    with pytest.raises(ValueError, match=r"JAX_OPS_CPU_ISA must be one of baseline, .*got 'sse'"):
+        choose(AVAILABLE, "sse")
+
+
+@pytest.mark.parametrize("step", [(0, 1), (1, 0)])
+def test_a_module_newer_than_jaxlib_is_refused_before_it_registers(step):
+    major, minor = np.add(backends.runtime_ffi_version(), step).tolist()
+    module = types.SimpleNamespace(ffi_version=(major, minor))  # Without handlers to register.
+    with pytest.raises(ImportError, match=f"built for XLA FFI {major}.{minor}, but jaxlib"):
+        backends.register("newer", module, "cpu")
+
+
+def test_without_cuda_kernels_a_gpu_warns_once_and_uses_plain_jax(monkeypatch):
+    monkeypatch.delitem(backends.BACKENDS, "cuda", raising=False)
+    kernel._warn_of_plain_jax.cache_clear()
+
+    def lower(size):
+        traced = jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)).trace(np.ones(size))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    with pytest.warns(UserWarning, match="no CUDA kernels"):
+        assert kernel_calls(lower(3)) == []
+    lower(4)  # A second warning would be an error.
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    program = """
+import hashlib, jax
+from jax_ops import _self_check
+digest = hashlib.sha256()
+for trial in _self_check.trials():
+    for array in _self_check.prepare(trial, "ffi", jax.devices("cpu")[0])():
+        digest.update(array.tobytes())
+print(digest.hexdigest())
+"""
+    digests = {run_python("-c", program, NPROC=count).stdout for count in ("1", "2", "7")}
+    assert len(digests) == 1
+
+
+def test_calls_from_many_threads_agree(rng):
+    x, weight = normal(rng, (4000, 16)), normal(rng, (9, 16, 16))
+    table = rng.integers(-2000, 4000, (4000, 9), np.int32)
+    gradient = jax.jit(jax.grad(lambda w, x: (jax_ops.sparse_conv(x, w, table) ** 2).sum()))
+
+    def run(index):
+        device = jax.devices()[index % jax.device_count()]
+        return np.asarray(gradient(*jax.device_put((weight, x), device)))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for result in pool.map(run, range(32)):
+            assert_equal(result, run(0))
+
+
+@pytest.mark.parametrize("shape", [(8, 12, 6), (7, 5, 6)])
+def test_dropouts_mask_does_not_depend_on_the_sharding(shape):
+    key = jax.random.key(0)
+    expected = jax_ops.dropout_mask(key, shape, 0.5)
+    for spec in (jax.P("a", "b"), jax.P(None, None, ("a", "b")), jax.P("b", None, "a")):
+
+        def draw(key, spec=spec):
+            x = jax.lax.with_sharding_constraint(jax.numpy.ones(shape), spec)
+            mask = jax.lax.with_sharding_constraint(jax_ops.dropout_mask(key, shape, 0.5), spec)
+            return mask, jax_ops.dropout(key, x, 0.5) != 0
+
+        with jax.set_mesh(mesh_of("Auto", (2, 2), ("a", "b"))):
+            for mask in jax.jit(draw)(key):
+                assert_equal(mask, expected)
+
+
+def test_a_program_exported_for_one_device_is_right_on_several(rng):
+    x, key = normal(rng, (8, 40)), np.uint32([1, 2])
+    op = jax.jit(lambda x: jax_ops.dropout(key, x, 0.5))
+    exported = jax.export.export(op, disabled_checks=jax_ops.export_checks())(x)
+    sharding = jax.NamedSharding(mesh_of("Auto"), jax.P("a"))
+    assert_equal(jax.jit(exported.call, out_shardings=sharding)(jax.device_put(x, sharding)), op(x))
+
+
+ONE, FOUR = np.float32(1), np.ones(4, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("operands", "changes", "message"),
+    [
+        ((FOUR[:3], ONE, ONE), {}, "buffers disagree on a batch axis"),
+        ((FOUR, FOUR, ONE), {}, r"scale must have shape \(\), got \(4\)"),
+        ((FOUR, np.int32(1), ONE), {}, "scale must have dtype float32, got int32"),
+        ((FOUR, np.int8(1), ONE), {}, "a buffer has a dtype that no kernel takes"),
+        ((FOUR, ONE), {}, "varies must have one entry for each buffer"),
+        ((FOUR, ONE), {"varies": np.int64([1, -1, 1])}, "zero_point is missing"),
+        ((FOUR, ONE, ONE), {"batch_rank": 2}, "a buffer has fewer axes than batch_rank"),
+        ((FOUR, ONE, ONE), {"convention": 3}, "convention must be 0, 1 or 2"),
+        ((FOUR, ONE, ONE), {"qmin": 0.5}, "the attribute qmin must be an int64"),
+    ],
+)
+def test_a_handler_checks_its_own_arguments(operands, changes, message):
+    attributes = {"batch_rank": 1, "varies": np.int64([1, -1, -1, 1]), "moved_first": 0}
+    attributes |= {"qmin": 0, "qmax": 3, "convention": 0} | changes
+    call = jax.ffi.ffi_call("jax_ops_lsq_forward", jax.ShapeDtypeStruct((4,), np.float32))
+    typed = {name: np.asarray(value)[()] for name, value in attributes.items()}
+    with pytest.raises((ValueError, RuntimeError), match=f"jax_ops_lsq_forward: {message}"):
+        jax.block_until_ready(call(*operands, **typed))

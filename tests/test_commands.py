@@ -1,0 +1,77 @@
+"""The commands and the code that the docs give."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import harness, report
+from benchmarks.ops import dropout, lsq, prroi
+from jax_ops import _self_check
+from support import ROOT, run_python
+
+
+def test_the_self_check_passes_from_any_folder(tmp_path):
+    output = run_python("-m", "jax_ops", cwd=tmp_path).stdout
+    for op in ("prroi_pool", "lsq", "dropout", "octree_conv"):
+        assert re.search(rf"^{op} +cpu +native, \w+ .* ok$", output, re.M)
+
+
+@pytest.mark.parametrize("factor", [1.001, np.nan])
+def test_the_self_check_fails_on_a_mismatch(factor, monkeypatch, capsys):
+    def op(x, implementation="auto"):
+        return x * factor if implementation == "auto" else x
+
+    trial = _self_check.Trial("faulty", op, [np.ones(3, np.float32)])
+    monkeypatch.setattr(_self_check, "trials", lambda: [trial])
+    assert _self_check.main() == 1
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_the_quickstart_learns():
+    output = run_python("-m", "examples.quickstart").stdout
+    errors = re.findall(r"error (\S+) -> (\S+)", output)
+    assert len(errors) == 3 and all(float(after) < float(before) / 3 for before, after in errors)
+    assert "the gradient follows the mask: True" in output
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_the_docs_run_and_link(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists()
+    if code := re.findall(r"```python\n(.*?)```", text, re.S):
+        run_python("-c", "\n".join(code))
+
+
+def test_the_benchmark_command():
+    output = run_python("-m", "benchmarks", "octree-32", "octree-b", "--rounds=1", JAX_OPS_DATA="")
+    assert re.findall(r"^(\S+): scikit-image", output.stdout, re.M) == ["octree-32", "octree-build"]
+    refusal = run_python("-m", "benchmarks", "nothing", check=False)
+    assert refusal.returncode == 2 and "no workload starts with 'nothing'" in refusal.stderr
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: prroi.workload((2, 12, 12, 4), 3, (2, 6), 2),
+        lambda: lsq.workload((64, 8), None),
+        lambda: dropout.workload((4, 8)),
+    ],
+)
+def test_the_benchmarks_rivals_agree_with_the_ops(make):
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        workload = make()
+        assert "as fast as" in report.table("small", workload, harness.measure(workload, 1))
+
+
+def test_the_benchmark_refuses_a_rival_with_another_result():
+    x = harness.normal(0, 8)
+    steps = harness.training_steps(
+        lambda x, implementation="auto": x, {"half": lambda x: x / 2}, [x]
+    )
+    with pytest.raises(AssertionError, match="half differs from jax_ops"):
+        harness.measure(harness.Workload("", steps), 1)
