@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.18...3.31)
 project(jax_ops LANGUAGES CXX)
 
+set(JAX_OPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc is found")
+set(JAX_OPS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES")
+option(JAX_OPS_EMULATOR "Build the CUDA emulator for the tests" OFF)
 option(JAX_OPS_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -39,10 +42,14 @@ function(add_extension name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
   target_link_libraries(${name} PRIVATE settings)
   target_compile_definitions(${name} PRIVATE JAX_OPS_MODULE=${name})
+endfunction()
+
+function(add_installed_extension name)
+  add_extension(${name} ${ARGN})
   install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
 endfunction()
 
-add_extension(_host csrc/common/host_module.cc csrc/octree/bindings.cc csrc/octree/builder.cc)
+add_installed_extension(_host csrc/common/host_module.cc csrc/octree/bindings.cc csrc/octree/builder.cc)
 
 add_library(call OBJECT csrc/common/call.cc csrc/common/xla_call.cc)
 add_library(cpu_runtime OBJECT csrc/common/cpu/handlers.cc csrc/common/cpu/workers.cc)
@@ -53,7 +60,7 @@ target_link_libraries(cpu_runtime PRIVATE settings)
 # cannot merge an inline function, even one of the standard library's, across them.
 file(GLOB CPU_KERNELS CONFIGURE_DEPENDS csrc/*/cpu*.cc)
 function(add_cpu_module instruction_set)
-  add_extension(_cpu_${instruction_set} csrc/common/kernel_module.cc ${CPU_KERNELS})
+  add_installed_extension(_cpu_${instruction_set} csrc/common/cpu/module.cc ${CPU_KERNELS})
   target_link_libraries(_cpu_${instruction_set} PRIVATE call cpu_runtime)
   target_compile_options(_cpu_${instruction_set} PRIVATE ${ARGN})
 endfunction()
@@ -62,4 +69,51 @@ add_cpu_module(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_module(avx2 -mavx2 -mfma -mf16c)
   add_cpu_module(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/*/*.cu)
+file(GLOB CUDA_HANDLERS CONFIGURE_DEPENDS csrc/common/cuda/*.cc)
+
+set(build_cuda ${JAX_OPS_CUDA})
+if(JAX_OPS_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)  # Look again, in case it has been installed since.
+  endif()
+  check_language(CUDA)
+  set(build_cuda ${CMAKE_CUDA_COMPILER})
+endif()
+if(build_cuda)
+  set(CMAKE_CUDA_ARCHITECTURES ${JAX_OPS_CUDA_ARCHITECTURES})
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+    message(FATAL_ERROR "The CUDA kernels need nvcc 12 or later, and this is "
+            "${CMAKE_CUDA_COMPILER_VERSION}. Set JAX_OPS_CUDA=OFF to build for the CPU alone.")
+  endif()
+  add_library(cuda_kernels OBJECT ${CUDA_KERNELS})
+  target_link_libraries(cuda_kernels PRIVATE settings)
+  # CMake knows nvcc's C++20 flag only from 3.25.2 on.
+  target_compile_options(cuda_kernels PRIVATE -std=c++20 --fmad=false)
+  if(JAX_OPS_WERROR)
+    # nvcc drops empty initialisers on the way to the host compiler, which would then miss them.
+    target_compile_options(cuda_kernels PRIVATE --Werror=all-warnings
+      -Xcompiler=-Wall,-Wextra,-Werror,-Wno-missing-field-initializers
+      -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+    # The tests read the PTX that is kept, in a folder for each op.
+    foreach(source ${CUDA_KERNELS})
+      string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "${CMAKE_BINARY_DIR}/ptx/\\1" folder "${source}")
+      file(MAKE_DIRECTORY "${folder}")
+      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "--keep;--keep-dir=${folder}")
+    endforeach()
+  endif()
+  add_installed_extension(_cuda ${CUDA_HANDLERS})
+  target_link_libraries(_cuda PRIVATE call cuda_kernels)
+else()
+  message(STATUS "jax_ops: building without CUDA kernels")
+endif()
+
+if(JAX_OPS_EMULATOR)
+  add_subdirectory(tests/emulator)
 endif()

@@ -2,19 +2,20 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find csrc -type f)
+BUILD := release
+OUT ?= build/gpu-results
+NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format bench build clean
+.PHONY: run test lint format bench build test-build gpu-check clean
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
 	$(BIN)/python -m examples.quickstart
 
-test: export JAX_OPS_WERROR := ON
-test: lint
+test: lint test-build
 	$(BIN)/python -m pytest -n auto
 
-lint: build $(VENV)/dev.stamp
+lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -28,7 +29,19 @@ format: $(VENV)/dev.stamp
 bench: build $(VENV)/examples.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 
-build: $(VENV)/build.stamp
+# Without build isolation, so that build/ is reused and only changed files compile again.
+build: $(VENV)/tools.stamp
+	@echo "Compiling the kernels. The first time takes a few minutes."
+	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --disable-pip-version-check \
+	  --no-build-isolation --no-deps --editable . --config-settings=build-dir=build/$(BUILD)
+
+# Also builds the CUDA emulator, and makes warnings and register spills errors.
+test-build: $(VENV)/dev.stamp
+	@JAX_OPS_WERROR=ON JAX_OPS_EMULATOR=ON $(MAKE) --no-print-directory build BUILD=test
+
+# Uses the machine's own Python and packages, and no network.
+gpu-check:
+	$(PYTHON) -m tools.gpu_check --out "$(OUT)" $(ARGS)
 
 clean:
 	rm -rf $(VENV) build
@@ -52,10 +65,5 @@ $(VENV)/examples.stamp: $(VENV)/tools.stamp
 
 $(VENV)/dev.stamp: $(VENV)/examples.stamp
 	$(call install,p["project"]["optional-dependencies"]["dev"])
-
-# Without build isolation, so that build/ is reused and only changed files compile again.
-$(VENV)/build.stamp: $(VENV)/tools.stamp CMakeLists.txt $(NATIVE)
-	@echo "Compiling the kernels. The first time takes a few minutes."
-	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --disable-pip-version-check \
-	  --no-build-isolation --no-deps --editable . --config-settings=build-dir=build
-	@touch $@
+	@# The tests read only its headers, so its heavy dependencies stay out.
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps nvidia-cutlass==4.2.0.0

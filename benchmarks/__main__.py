@@ -23,6 +23,7 @@ def main() -> int:
         "names", nargs="*", help=f"workloads, or prefixes of them: {', '.join(workloads)}"
     )
     parser.add_argument("--rounds", type=int, default=9, help="timed rounds (default: 9)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
@@ -30,10 +31,10 @@ def main() -> int:
         if not any(name.startswith(prefix) for name in workloads):
             parser.error(f"no workload starts with {prefix!r}; there are {', '.join(workloads)}")
 
-    print(report.heading(kept, arguments.rounds), flush=True)
+    print(report.heading(kept, arguments.dtype, arguments.rounds), flush=True)
     for name, make in workloads.items():
         if name.startswith(tuple(arguments.names) or ""):
-            workload = make()
+            workload = make(arguments.dtype)
             print(report.table(name, workload, harness.measure(workload, arguments.rounds)))
             sys.stdout.flush()
     return 0

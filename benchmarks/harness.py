@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from benchmarks import ops
 
@@ -52,14 +53,14 @@ class Timing:
     slowest: float
 
 
-def find_workloads() -> dict[str, Callable[[], Workload]]:
-    """Each module of `benchmarks.ops` lists its own in `WORKLOADS`."""
+def find_workloads() -> dict[str, Callable[[str], Workload]]:
+    """Each module of `benchmarks.ops` lists its own in `WORKLOADS`, as functions of the dtype."""
     names = (f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__))
     return {k: v for name in names for k, v in importlib.import_module(name).WORKLOADS.items()}
 
 
-def normal(seed: int, *shape: int) -> jax.Array:
-    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+def normal(seed: int, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
 
 
 def training_steps(
@@ -76,7 +77,7 @@ def training_steps(
         return y, vjp(dy)
 
     arguments = (
-        normal(99, *jax.eval_shape(op, *parameters, *constants).shape),
+        normal(99, jax.eval_shape(op, *parameters, *constants).shape, parameters[0].dtype),
         parameters,
         constants,
     )
@@ -96,11 +97,20 @@ def memory_floor(ours: Contestant) -> Contestant:
     return Contestant("floor: memory", Role.FLOOR, lambda a, b: (a * 1.5, b * 1.5), (x, dy), False)
 
 
-def arithmetic_floor(operations: float) -> Contestant:
-    """The workload's useful operations at XLA's rate for a 1024-cubed matrix product."""
-    matrices = normal(1, 1024, 1024), normal(2, 1024, 1024)
-    factor = operations / (2 * 1024**3)
+def arithmetic_floor(operations: float, dtype: DTypeLike) -> Contestant:
+    """The workload's useful operations at XLA's rate for a large matrix product."""
+    side = 1024 if jax.default_backend() == "cpu" else 8192
+    matrices = [normal(seed, (side, side), dtype) for seed in (1, 2)]
+    factor = operations / (2 * side**3)
     return Contestant("floor: arithmetic", Role.FLOOR, jnp.matmul, matrices, False, factor)
+
+
+def measure_rates(dtype: DTypeLike) -> tuple[float, float]:
+    """Bytes read and written, and operations of a matrix product, in a second."""
+    x = jnp.ones(2**25 if jax.default_backend() == "cpu" else 2**28, dtype)
+    copy = Contestant("copy", Role.FLOOR, lambda x: x * 1.5, (x,), False, 1 / (2 * x.nbytes))
+    first, second = measure(Workload("", [copy, arithmetic_floor(1, dtype)]), rounds=3)
+    return 1 / first.median, 1 / second.median
 
 
 def measure(workload: Workload, rounds: int) -> list[Timing]:
@@ -129,17 +139,24 @@ def measure(workload: Workload, rounds: int) -> list[Timing]:
 
 def _time(run: Callable[[], Any]) -> float:
     """The median of as many runs as fit in a tenth of a second, and at least one."""
+    # Waiting for a GPU takes as long as a short kernel, so calls queue up between waits.
+    queued = 1 if jax.default_backend() == "cpu" else 20
     times: list[float] = []
     while sum(times) < 0.1:
         start = time.perf_counter()
-        jax.block_until_ready(run())
+        for _ in range(queued):
+            result = run()
+        jax.block_until_ready(result)
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        del result  # So that the next run reuses its memory.
+    return statistics.median(times) / queued
 
 
 def _check_agreement(name: str, found: Any, expected: Any) -> None:
     for theirs, ours in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        # Loose enough for TF32 or a rival's bfloat16 sums, and a few near-ties rounded otherwise.
+        bound = 5e-3 if ours.dtype == np.float32 else 2e-2
+        theirs, ours = theirs.astype(np.float32), ours.astype(np.float32)
         error = float(jnp.linalg.norm((theirs - ours).ravel()) / jnp.linalg.norm(ours.ravel()))
-        # Loose enough for TF32, and for a rival that rounds a few near-ties the other way.
-        if not error < 5e-3:
+        if not error < bound:
             raise AssertionError(f"{name} differs from jax_ops: the relative error is {error:.1e}")

@@ -5,17 +5,21 @@ from collections.abc import Sequence
 
 import jax
 
-from benchmarks.harness import Role, Timing, Workload
+from benchmarks.harness import Role, Timing, Workload, measure_rates
 from jax_ops._ffi.backends import BACKENDS
 
 
-def heading(freed_memory_kept: bool, rounds: int) -> str:
+def heading(freed_memory_kept: bool, dtype: str, rounds: int) -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     heap = "kept in the heap" if freed_memory_kept else "left to the system's allocator"
+    device = f"{cores} cores with {BACKENDS['cpu'].name} kernels; freed memory is {heap}"
+    if jax.default_backend() != "cpu":
+        device = jax.devices()[0].device_kind
+    copy, product = measure_rates(dtype)
     return (
-        f"jax {jax.__version__} on {jax.devices()[0].device_kind}; {cores} cores, "
-        f"{BACKENDS['cpu'].name} kernels; freed memory is {heap}.\n"
-        f"Forward pass and all gradients in float32. Medians of {rounds} rounds, in ms."
+        f"jax {jax.__version__} on {device}.\n"
+        f"XLA copies {copy / 1e9:.0f} GB/s and multiplies matrices at {product / 1e9:.0f} GFLOP/s.\n"
+        f"Forward pass and all gradients in {dtype}. Medians of {rounds} rounds, in ms."
     )
 
 
@@ -23,14 +27,14 @@ def table(name: str, workload: Workload, timings: Sequence[Timing]) -> str:
     ours = timings[0].median
     lines = [
         f"\n{name}: {workload.description}",
-        f"  {'':<26}{'compile':>9}{'run':>10}{'range':>21}{'/ jax_ops':>11}",
+        f"  {'':<26}{'compile':>9}{'run':>10}{'range':>23}{'/ jax_ops':>11}",
     ]
     for timing in timings:
         compile_time = "" if timing.compile is None else f"{timing.compile * 1e3:.0f}"
-        spread = f"{timing.fastest * 1e3:.2f} - {timing.slowest * 1e3:.2f}"
+        spread = f"{timing.fastest * 1e3:.3f} - {timing.slowest * 1e3:.3f}"
         lines.append(
-            f"  {timing.contestant.name:<26}{compile_time:>9}{timing.median * 1e3:>10.2f}"
-            f"{spread:>21}{timing.median / ours:>11.2f}"
+            f"  {timing.contestant.name:<26}{compile_time:>9}{timing.median * 1e3:>10.3f}"
+            f"{spread:>23}{timing.median / ours:>11.2f}"
         )
     plain, twin, floor = (
         min((timing.median for timing in timings if timing.contestant.role is role), default=0)

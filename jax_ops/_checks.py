@@ -128,9 +128,9 @@ class Checks:
         return self.choice("implementation", value, IMPLEMENTATIONS)
 
     def precision(self, value: Any) -> jax.lax.PrecisionLike:
-        """Whatever `jax.lax.dot` takes."""
+        """Whatever `jax.lax.dot` takes. None stands for `jax.default_matmul_precision`."""
         if value is None:
-            return None
+            return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         value = tuple(value) if isinstance(value, list) else value
         matrix = jax.ShapeDtypeStruct((1, 1), np.float32)
         try:

@@ -94,8 +94,9 @@ def lsq_init(x: ArrayLike, *, qmin: int, qmax: int, axis: int | None = None) -> 
     axis = None if axis is None else check.axis("axis", axis, x.shape)
     others = [other for other in range(x.ndim) if other != axis]
     count = max(math.prod(x.shape[other] for other in others), 1)
-    total = jnp.abs(x).sum(others, dtype=wide_dtype(x.dtype))
-    return jnp.maximum(total * (2 / (count * math.sqrt(qmax))), 1e-8).astype(jnp.float32)
+    # Scaled before the sum, which could overflow.
+    terms = jnp.abs(x).astype(wide_dtype(x.dtype)) * (2 / (count * math.sqrt(qmax)))
+    return jnp.maximum(terms.sum(others), 1e-8).astype(jnp.float32)
 
 
 def _parse_range(check: Checks, qmin: Any, qmax: Any) -> tuple[int, int]:

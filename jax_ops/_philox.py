@@ -27,7 +27,12 @@ def draws(key: jax.Array, first_index: int, shape: tuple[int, ...]) -> jax.Array
 
 def _multiply(word: jax.Array, constant: int) -> tuple[jax.Array, jax.Array]:
     """The high and the low word of a product."""
-    return jax.lax.mulhi(word, np.uint32(constant)), word * np.uint32(constant)
+    # In halves, because jaxlib 0.10.2 cannot compile lax.mulhi for several devices.
+    upper, lower = word >> 16, word & 0xFFFF
+    by_upper, by_lower = map(np.uint32, divmod(constant, 2**16))
+    middle = upper * by_lower + (lower * by_lower >> 16)
+    carried = (middle & 0xFFFF) + lower * by_upper >> 16
+    return upper * by_upper + (middle >> 16) + carried, word * np.uint32(constant)
 
 
 def _philox(counter: list[jax.Array], key: list[jax.Array]) -> list[jax.Array]:

@@ -85,6 +85,11 @@ def _prroi_pool(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
 # The plain-JAX definition. csrc/prroi/geometry.h has the same formulas.
 
 
+def _moving_with(path: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `path`."""
+    return jax.lax.stop_gradient(value) + (path - jax.lax.stop_gradient(path))
+
+
 def _weights_and_slopes(
     low: jax.Array, high: jax.Array, bins: int, size: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -94,21 +99,27 @@ def _weights_and_slopes(
     pixels = np.arange(-1, size + 1, dtype=low.dtype)[None, None, :]
     # Relative to each pixel. Going by way of a nearby one keeps a tiny box's digits.
     anchor = jnp.round(jnp.clip(low, 0, size))
-    edges = (low - anchor) * (1 - places) + (high - anchor) * places - (pixels - anchor)
+    from_anchor = (low - anchor) * (1 - places) + (high - anchor) * places
+    edges = from_anchor - (pixels - anchor)
     starts, stops, width = edges[:, :-1], edges[:, 1:], (high - low) / bins
 
     # The part of each bin between two neighbouring pixels, where the map is linear.
     start = starts[..., :-1]
     length = jnp.clip(jnp.minimum(stops[..., :-1], -starts[..., 1:]), 0, jnp.minimum(width, 1))
-    share, centre = length / width, jnp.clip(start, 0, 1) + length / 2
+    # For second derivatives each edge moves in one cell only, even if it lies on a pixel.
+    moving = jnp.where(jnp.floor(from_anchor) == pixels - anchor, edges, 0)[..., :-1]
+    length = _moving_with(moving[:, 1:] - moving[:, :-1], length)
+    share = length / width
+    centre = _moving_with(moving[:, :-1], jnp.clip(start, 0, 1)) + length / 2
     weights = (share * centre)[..., :-1] + (share * (1 - centre))[..., 1:]
 
     # Moving an edge moves each point of the box in proportion, along the map's slope there.
-    within_bin = jnp.minimum(jnp.maximum(-start, 0) + length / 2, width) / width
+    within_bin = jnp.minimum(jnp.maximum(-start, 0) + length / 2, width)
+    within_bin = _moving_with(moving[:, :-1] - start + length / 2, within_bin) / width
     place = places[:, :-1] + within_bin / bins
     narrow = [-jnp.diff(share * moved) for moved in (1 - place, place)]
     # Leibniz's rule cancels in narrow bins, as the form above does in wide ones.
-    tent = jnp.maximum(1 - jnp.abs(edges[..., 1:-1]), 0)
+    tent = _moving_with(-jnp.diff(moving), jnp.maximum(1 - jnp.abs(edges[..., 1:-1]), 0))
     by_start, by_stop = (weights - tent[:, :-1]) / width, (tent[:, 1:] - weights) / width
     wide = [by_start * moved[:, :-1] + by_stop * moved[:, 1:] for moved in (1 - places, places)]
     return (

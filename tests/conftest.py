@@ -11,11 +11,20 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_configure():
+    """JAX_OPS_EMULATE names an emulator's module, which then stands in for the CPU kernels."""
+    if name := os.environ.get("JAX_OPS_EMULATE"):
+        from jax_ops._ffi import backends
+        from support import register_emulator
+
+        backends.BACKENDS["cpu"] = register_emulator(name)
+
+
 def pytest_generate_tests(metafunc):
-    """A contract test takes `case` from its class's `cases`, and `edge` from its `edges`."""
-    for fixture, table in (("case", "cases"), ("edge", "edges")):
+    """A contract test takes `case` from its class's `cases`, and so on."""
+    for fixture in ("case", "edge", "large"):
         if fixture in metafunc.fixturenames:
-            cases = getattr(metafunc.cls, table)
+            cases = getattr(metafunc.cls, fixture + "s")
             metafunc.parametrize(fixture, cases.values(), ids=cases.keys())
 
 

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import jax_ops
-from support import assert_close, f64, kernel_calls, normal
+from jax_ops._ffi import backends
+from support import assert_close, assert_equal, f64, kernel_calls, normal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,7 @@ def mesh_of(kind, shape=(4,), names=("a",)):
 class Contract:
     cases: dict[str, Case]  # Go through every transformation.
     edges: dict[str, Case]  # Empty inputs, odd sizes and other options: values and gradients.
+    larges: dict[str, Case]  # Sizes that fill a GPU.
 
     def test_eager(self, case, implementation, rng):
         inputs, expected = case.sample(rng)
@@ -116,6 +118,23 @@ class Contract:
     def test_edges_on_the_kernel(self, edge, dtype, rng):
         inputs, expected = edge.sample(rng, dtype)
         edge.check(jax.jit(edge.with_gradients(edge.function("ffi")))(*inputs), expected, inputs)
+
+    @pytest.mark.large
+    def test_large_sizes_match_the_twin(self, large, rng):
+        """Too large for the NumPy reference."""
+        for dtype in map(jnp.dtype, ("float32", "bfloat16")):
+            args = large.make(rng, dtype)
+            dy = normal(rng, jax.eval_shape(large.function("ffi"), *args).shape, dtype)
+            kernel, twin = (
+                jax.jit(large.with_gradients(large.function(i))) for i in ("ffi", "xla")
+            )
+            found = kernel(dy, *args)
+            for array, again, expected in zip(
+                found, kernel(dy, *args), twin(dy, *args), strict=True
+            ):
+                assert_equal(array, again)
+                # Both sides sum in float32, and in half precision both round.
+                assert_close(array, expected, 1e-4 if array.dtype == np.float32 else 2**-8)
 
     def test_edges_on_the_twin(self, edge, rng):
         inputs, expected = edge.sample(rng)
@@ -221,6 +240,14 @@ class Contract:
         exported = jax.export.export(run, disabled_checks=jax_ops.export_checks())(*inputs)
         case.check(exported.call(*inputs), expected, inputs)
 
+    def test_lowering_for_cuda_finds_its_kernels(self, case, rng):
+        if "cuda" not in backends.BACKENDS:
+            pytest.skip("built without nvcc")
+        inputs, _ = case.sample(rng)
+        traced = jax.jit(case.with_gradients(case.function("ffi"))).trace(*inputs)
+        called = set(kernel_calls(traced.lower(lowering_platforms=("cuda",)).as_text()))
+        assert set(case.kernels) == called <= set(backends.BACKENDS["cuda"].module.handlers)
+
     def test_other_platforms_get_plain_jax(self, case, rng):
         inputs, _ = case.sample(rng)
 
@@ -235,12 +262,12 @@ class Contract:
     @pytest.mark.parametrize(
         ("kind", "size"), [("Auto", 8), ("Auto", 7), ("Explicit", 8), ("Manual", 8)]
     )
-    def test_sharded_batch_with_shared_parameters(self, case, kind, size, rng):
+    def test_sharded_batch_with_shared_parameters(self, case, implementation, kind, size, rng):
         mesh = mesh_of("Explicit" if kind == "Explicit" else "Auto")
         sharding = jax.NamedSharding(mesh, jax.P("a"))
         inputs, expected = case.batch(rng, [0], size)
         others = case.arity - 1
-        batched = jax.vmap(case.function("ffi"), (0, *[None] * others))
+        batched = jax.vmap(case.function(implementation), (0, *[None] * others))
         if kind == "Manual":
             specs = jax.P("a"), *[jax.P()] * others
             batched = jax.shard_map(batched, mesh=mesh, in_specs=specs, out_specs=jax.P("a"))

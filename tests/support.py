@@ -1,5 +1,8 @@
 """What the tests share."""
 
+import functools
+import importlib.machinery
+import importlib.util
 import os
 import pathlib
 import re
@@ -10,8 +13,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._ffi import backends
+
 ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+BUILD = ROOT / "build" / "test"
+EMULATORS = BUILD / "tests" / "emulator"
+
+
+@functools.cache
+def register_emulator(name="_emulator"):
+    spec = importlib.machinery.PathFinder.find_spec(name, [str(EMULATORS)])
+    assert spec, f"{name} is not built: run `make test-build`"
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return backends.register("emulator", module, "cpu", prefix="jax_ops_emulated_")
+
+
+def runs_cuda_kernels():
+    return jax.default_backend() == "gpu" or backends.BACKENDS["cpu"].name == "emulator"
 
 
 def recorded(folder, pattern="*"):
@@ -64,7 +84,9 @@ def value_and_vjp(function, cotangent, *args):
 
 def kernel_calls(text):
     """The kernels that a compiled or lowered program calls, sorted, with repeats."""
-    return sorted(re.findall(r'(?:custom_call_target="|custom_call @)jax_ops_(\w+)', text))
+    return sorted(
+        re.findall(r'(?:custom_call_target="|custom_call @)jax_ops_(?:emulated_)?(\w+)', text)
+    )
 
 
 def run_python(*args, cwd=ROOT, check=True, **environment):

@@ -105,6 +105,24 @@ def test_a_program_exported_for_one_device_is_right_on_several(rng):
     assert_equal(jax.jit(exported.call, out_shardings=sharding)(jax.device_put(x, sharding)), op(x))
 
 
+def test_symbolic_shapes_are_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4"), np.float32)
+    with pytest.raises(ValueError, match=r"lsq_forward needs static shapes, got \(b, 4\)"):
+        jax.export.export(jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)))(x)
+
+
+def test_a_cuda_module_that_does_not_load_is_reported(monkeypatch):
+    def fail(name):
+        raise ImportError("undefined symbol")
+
+    monkeypatch.setattr(backends.importlib.util, "find_spec", lambda name: None)
+    assert backends.import_cuda() is None
+    monkeypatch.setattr(backends.importlib.util, "find_spec", lambda name: object())
+    monkeypatch.setattr(backends.importlib, "import_module", fail)
+    with pytest.raises(ImportError, match="built but does not load: undefined symbol"):
+        backends.import_cuda()
+
+
 ONE, FOUR = np.float32(1), np.ones(4, np.float32)
 
 

@@ -1,6 +1,8 @@
 """The commands and the code that the docs give."""
 
+import argparse
 import re
+import sys
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ from benchmarks import harness, report
 from benchmarks.ops import dropout, lsq, prroi
 from jax_ops import _self_check
 from support import ROOT, run_python
+from tools import gpu_check
 
 
 def test_the_self_check_passes_from_any_folder(tmp_path):
@@ -57,21 +60,41 @@ def test_the_benchmark_command():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: prroi.workload((2, 12, 12, 4), 3, (2, 6), 2),
-        lambda: lsq.workload((64, 8), None),
-        lambda: dropout.workload((4, 8)),
+        lambda dtype: prroi.workload(dtype, (2, 12, 12, 4), 3, (2, 6), 2),
+        lambda dtype: lsq.workload(dtype, (64, 8), None),
+        lambda dtype: dropout.workload(dtype, (4, 8)),
     ],
 )
-def test_the_benchmarks_rivals_agree_with_the_ops(make):
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+def test_the_benchmarks_rivals_agree_with_the_ops(make, name):
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        workload = make()
+        workload = make(name)
         assert "as fast as" in report.table("small", workload, harness.measure(workload, 1))
 
 
 def test_the_benchmark_refuses_a_rival_with_another_result():
-    x = harness.normal(0, 8)
+    x = harness.normal(0, (8,), "float32")
     steps = harness.training_steps(
         lambda x, implementation="auto": x, {"half": lambda x: x / 2}, [x]
     )
     with pytest.raises(AssertionError, match="half differs from jax_ops"):
         harness.measure(harness.Workload("", steps), 1)
+
+
+def test_the_gpu_check_reports_every_job_whatever_the_others_do(tmp_path, monkeypatch):
+    programs = {
+        "hangs": "import time; time.sleep(999)",
+        "fails": "exit(3)",
+        "works": "print(6 * 7)",
+    }
+    jobs = [gpu_check.Job(name, [[sys.executable, "-c", code]]) for name, code in programs.items()]
+    jobs.append(gpu_check.Job("absent", [["no-such-program"]]))
+    monkeypatch.setattr(gpu_check, "STAGES", {"trial": gpu_check.Stage(lambda _: jobs, False)})
+    monkeypatch.setattr(gpu_check, "STAGE_SECONDS", 16)
+    monkeypatch.setattr(gpu_check, "BUILD", tmp_path)
+    options = argparse.Namespace(out=tmp_path, rehearse="90", architecture="90")
+    assert not gpu_check.run_stage("trial", options)
+    report = (tmp_path / "trial.txt").read_text()
+    verdicts = ["FAILED: out of time", "FAILED with status 3", "passed"]
+    assert re.findall(r" s  (.*)", report) == [*verdicts, "FAILED: there is no no-such-program"]
+    assert report.startswith("Rehearsal on the CPU") and "\n42\n" in report

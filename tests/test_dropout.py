@@ -61,6 +61,7 @@ class TestContract(Contract):
         "one-draw": make_case((3, 5), axis=()),
         "long-mask": make_case((2, 3, 1031), axis=(1, 2), mode=DOWNSCALE),
     }
+    larges = {"dense": make_case((9, 1025, 3071))}
 
 
 def test_the_reference_is_philox():

@@ -75,6 +75,11 @@ class TestContract(Contract):
         "scalar-step": make_case((11, 17), 1, vectors=(False, True)),
         "scalar-zero-point": make_case((11, 17), 1, "megengine", vectors=(True, False)),
     }
+    larges = {
+        "per-tensor": make_case((64, 56, 56, 129)),
+        "first-axis": make_case((4099, 4097), 0),
+        "last-axis": make_case((8191, 2048), 1),
+    }
 
 
 @pytest.mark.numerics
@@ -214,6 +219,7 @@ def test_first_step(rng, dtype):
     assert step.dtype == np.float32
     assert_close(step, 2 * np.abs(f64(x)).mean() / np.sqrt(7))
     assert_close(lsq_init(x, qmin=0, qmax=3, axis=-2), 2 * np.abs(f64(x)).mean((0, 2)) / np.sqrt(3))
+    assert_close(lsq_init(np.full(1000, 1e37, np.float32), qmin=0, qmax=4), 1e37)
     for nothing in (np.zeros_like(x), x[:0]):
         assert lsq_init(nothing, qmin=0, qmax=3) == np.float32(1e-8)
 

@@ -100,6 +100,7 @@ def test_a_list_is_the_same_as_ids_in_any_order(rng):
 
 
 def test_no_points():
+    assert build_octree(np.zeros((0, 3)), 3, batch_id=[], batch_size=0).num_rows(2) == 0
     tree = build_octree(np.zeros((0, 3)), 4, normals=np.zeros((0, 3)))
     assert [tree.num_rows(depth) for depth in range(5)] == [1, 8, 64, 0, 0]
     assert tree.input_features().shape == (0, 4) and tree.neighbors(3, 2, 2, True).shape == (0, 8)
@@ -196,7 +197,7 @@ def test_normalising_keeps_the_detail_of_map_coordinates():
         ({"points": POINTS.T}, ValueError, r"points must have shape \(P, 3\), got \(3, 5\)"),
         ({"points": [POINTS, POINTS.T]}, ValueError, r"points\[1\] must have shape \(P, 3\)"),
         ({"depth": 17}, ValueError, "depth must be from 1 to 16, got 17"),
-        ({"full_depth": 4}, ValueError, "full_depth must be from 0 to 3, got 4"),
+        ({"full_depth": 4}, ValueError, "full_depth must be at most depth = 3, got 4"),
         ({"depth": 16, "full_depth": 16}, ValueError, r"depth 11 must have fewer than 2\^31"),
         ({"capacity": Capacity(16, 0, 1, [2**27] * 17), "depth": 16, "full_depth": 0},
          ValueError, "depth, full_depth and capacity must .*got one of 2455 GB"),
@@ -225,6 +226,7 @@ def test_bad_arguments(changes, error, message):
         (lambda t: t.input_features(), ValueError, ".*built without normals, got 'ND'"),
         (lambda t: jax.jit(lambda t: t.keys(1))(t), TypeError, "Octree.keys: .*must be concrete"),
         (lambda t: jax.jit(lambda p: build_octree(p, 2))(POINTS), TypeError, ".*must be concrete"),
+        (lambda t: jax.tree.map(lambda a: a[None], t).coords(3), ValueError, ".*got a stack of"),
         (lambda t: plan_capacity([]), ValueError, "plan_capacity: octrees must hold at least one"),
         (lambda t: plan_capacity([t], 0.5), ValueError, "plan_capacity: headroom must be at least"),
         (lambda t: plan_capacity([t, build_octree(POINTS, 2)]), ValueError, r".*one \(depth, full"),

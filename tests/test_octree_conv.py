@@ -23,6 +23,7 @@ PADDED = plan_capacity([build_octree(clouds(seed), 3, 1) for seed in range(4)], 
 TREE = build_octree(clouds(0), 3, 1, capacity=PADDED)
 
 
+@functools.cache
 def table_from_cells(tree, fine, extents, stride, nonempty):
     """Looks every neighbour up by its coordinates. Also gives the rows that have a result."""
 
@@ -43,8 +44,6 @@ def table_from_cells(tree, fine, extents, stride, nonempty):
 def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3):
     channels = 3 * groups, 2 * groups  # At the fine depth, and at the coarse one.
     depth = fine - (stride - 1) * transposed
-    table, live = table_from_cells(tree, fine, extents, stride, nonempty)
-    biased = tree.mask(fine, nonempty) if transposed else live
 
     def make(rng, dtype):
         x = normal(rng, (tree.num_rows(depth, nonempty), channels[transposed]), dtype)
@@ -53,6 +52,8 @@ def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3
         return x, weight, normal(rng, channels[not transposed], wide(dtype))
 
     def reference(x, weight, bias):
+        table, live = table_from_cells(tree, fine, extents, stride, nonempty)
+        biased = tree.mask(fine, nonempty) if transposed else live
         blocks = np.kron(np.eye(groups), np.ones((3, 2)))
         dense = np.tile(weight, (1, groups, 1)) * blocks
         if transposed:
@@ -94,6 +95,9 @@ class TestContract(Contract):
         "to-the-roots": make_case(False, (2, 2, 2), 2, False, fine=1),
         "no-points": make_case(False, (3, 3, 3), 1, True, tree=build_octree([[]], 3, 1)),
         "no-points-stride-2": make_case(True, (2, 2, 2), 2, False, tree=build_octree([[]], 3, 2)),
+    }
+    larges = {
+        "full-grid": make_case(False, (3, 3, 3), 1, False, tree=build_octree([[]], 5, 5), fine=5)
     }
 
 

@@ -121,6 +121,10 @@ class TestContract(Contract):
         "no-images": make_case("per-image", (0, 4, 4, 3), 2),
         "one-pixel": make_case("single", (1, 1, 1, 5), 4),
     }
+    larges = {
+        "tracker": make_case("per-image", (30, 36, 36, 256), 16, (5, 5)),
+        "detector": make_case("indexed", (2, 50, 84, 256), 512, (7, 7), layout="NCHW"),
+    }
 
 
 def check_recorded(path, implementation):
@@ -158,6 +162,19 @@ def test_box_gradient_against_finite_differences(x64, rng):
     assert_close(jax.grad(loss)(rois).ravel(), slopes, 1e-7)
     curves = [(jax.grad(loss)(rois + step) - jax.grad(loss)(rois - step)) / 2e-6 for step in steps]
     assert_close(jax.hessian(loss)(rois).reshape(steps.shape), curves, 1e-6)
+
+
+@pytest.mark.parametrize("bins", [1, 2, 7])
+def test_a_linear_map_has_no_curvature_even_where_edges_lie_on_pixels(bins, implementation, x64):
+    ramp = np.arange(8.0)[None, :, None] + 2 * np.arange(8.0)[:, None, None]
+    edges = np.arange(1, 6.1, 0.25)
+    boxes = np.array([[low, 1, high, 4.5] for low in edges for high in edges if high > low])
+
+    def loss(box):
+        pooled = prroi_pool(ramp, box[None], bins, implementation=implementation)
+        return jnp.vdot(pooled, np.arange(1.0, bins**2 + 1))
+
+    assert np.abs(jax.jit(jax.vmap(jax.hessian(loss)))(boxes)).max() < 1e-8
 
 
 @pytest.mark.numerics

@@ -7,7 +7,7 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import sparse_conv
-from support import assert_close, assert_equal, f64, normal, value_and_vjp
+from support import assert_close, assert_equal, f64, normal, runs_cuda_kernels, value_and_vjp
 
 KERNELS = "sparse_conv_forward", "sparse_conv_transposed", "sparse_conv_weight_gradient"
 
@@ -49,11 +49,17 @@ class TestContract(Contract):
         "many-repeats": make_case(2, 700, 2, 17, 3, np.float32),
         "whole-panels": make_case(300, 300, 10, 64, 64),
         "wide": make_case(90, 70, 2, 261, 137),
+        "many-taps": make_case(300, 520, 37, 8, 40),
+        "many-tiles": make_case(9000, 9001, 1, 4, 2),
         "no-x-rows": make_case(0, 5, 3, 4, 4),
         "no-y-rows": make_case(5, 0, 3, 4, 4),
         "no-taps": make_case(5, 6, 0, 4, 4),
         "no-x-channels": make_case(5, 6, 3, 0, 4),
         "no-y-channels": make_case(5, 6, 3, 4, 0),
+    }
+    larges = {
+        "narrow": make_case(100_000, 90_001, 27, 32, 32),
+        "wide": make_case(9_000, 9_001, 27, 256, 192),
     }
 
 
@@ -69,6 +75,45 @@ def test_any_entry_is_safe_and_unused_rows_may_hold_nan(implementation, rng):
     for found, expected in zip(value_and_vjp(op, dy, x, weight), (y, *vjp(dy)), strict=True):
         assert np.isfinite(expected).all()
         assert_close(found, expected)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize(
+    "sizes", [(40, 50, 27, 3, 5), (700, 1300, 3, 40, 64), (150, 140, 2, 136, 130)], ids=str
+)
+def test_default_precision(sizes, rng):
+    """On CUDA this is TF32, whose 11 bits hold these inputs exactly."""
+    case = make_case(*sizes)
+    x, weight, table = case.make(rng, np.dtype(np.float32))
+    x, weight, dy = (np.round(a * 64) / 64 for a in (x, weight, normal(rng, (sizes[1], sizes[4]))))
+    y, vjp = reference(x, weight, table)
+    op = functools.partial(sparse_conv, neighbors=table)
+    for found, expected in zip(value_and_vjp(op, dy, x, weight), (y, *vjp(f64(dy))), strict=True):
+        assert_close(found, expected)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize(
+    ("precision", "default", "exact"),
+    [
+        (None, None, False),
+        ("high", "highest", False),
+        (jax.lax.DotAlgorithmPreset.TF32_TF32_F32, None, False),
+        (None, "highest", True),
+        ("float32", None, True),
+        ((jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGHEST), None, True),
+        (jax.lax.DotAlgorithmPreset.F32_F32_F32, None, True),
+    ],
+    ids=str,
+)
+def test_precision_chooses_between_tf32_and_exact(precision, default, exact):
+    value, one = np.float32([[1 + 2**-11 + 2**-13]]), np.ones((1, 1, 1), np.float32)
+    with jax.default_matmul_precision(default):
+        op = functools.partial(sparse_conv, neighbors=[[0]], precision=precision)
+        y, dx, dweight = value_and_vjp(op, value, value, one)
+    # TF32 rounds it up, where truncation would give 1.
+    seen = value.item() if exact or not runs_cuda_kernels() else 1 + 2**-10
+    assert y.item() == dx.item() == seen and dweight.item() == np.float32(seen**2)
 
 
 def test_other_integer_tables_do_not_wrap(implementation):

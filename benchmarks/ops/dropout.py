@@ -21,18 +21,18 @@ def _bernoulli(x: jax.Array, key: jax.Array, generator: str) -> jax.Array:
     return jnp.where(jax.random.bernoulli(key, 1 - RATE, x.shape), x / (1 - RATE), 0)
 
 
-def workload(shape: tuple[int, ...]) -> harness.Workload:
+def workload(dtype: str, shape: tuple[int, ...]) -> harness.Workload:
     steps = harness.training_steps(
         _ours,
         {
             f"bernoulli, {name}": functools.partial(_bernoulli, generator=name)
             for name in ("threefry2x32", "rbg")
         },
-        (harness.normal(0, *shape),),
+        (harness.normal(0, shape, dtype),),
         (jax.random.key(1),),
         same_result=False,
     )
     return harness.Workload(f"x {shape}, rate {RATE}", [*steps, harness.memory_floor(steps[0])])
 
 
-WORKLOADS = {"dropout-mlp": lambda: workload((4, 512, 3072))}
+WORKLOADS = {"dropout-mlp": lambda dtype: workload(dtype, (4, 512, 3072))}

@@ -14,12 +14,13 @@ LOW, HIGH = -8, 7
 
 def _straight_through(x: jax.Array, scale: jax.Array) -> jax.Array:
     position = jnp.clip(x / scale, LOW, HIGH)
-    return (position + jax.lax.stop_gradient(jnp.round(position) - position)) * scale
+    rounded = position + jax.lax.stop_gradient(jnp.round(position) - position)
+    return (rounded * scale).astype(x.dtype)
 
 
 @jax.custom_vjp
 def _by_hand(x: jax.Array, scale: jax.Array) -> jax.Array:
-    return jnp.round(jnp.clip(x / scale, LOW, HIGH)) * scale
+    return (jnp.round(jnp.clip(x / scale, LOW, HIGH)) * scale).astype(x.dtype)
 
 
 def _by_hand_backward(saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -33,8 +34,8 @@ def _by_hand_backward(saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
 _by_hand.defvjp(lambda x, scale: (_by_hand(x, scale), (x, scale)), _by_hand_backward)
 
 
-def workload(shape: tuple[int, ...], axis: int | None) -> harness.Workload:
-    x = harness.normal(0, *shape)
+def workload(dtype: str, shape: tuple[int, ...], axis: int | None) -> harness.Workload:
+    x = harness.normal(0, shape, dtype)
     steps = harness.training_steps(
         functools.partial(jax_ops.lsq, qmin=LOW, qmax=HIGH, axis=axis),
         {"stop_gradient": _straight_through, "custom_vjp": _by_hand},
@@ -45,6 +46,6 @@ def workload(shape: tuple[int, ...], axis: int | None) -> harness.Workload:
 
 
 WORKLOADS = {
-    "lsq-activations": lambda: workload((32, 56, 56, 64), None),
-    "lsq-weights": lambda: workload((1024, 4096), -1),
+    "lsq-activations": lambda dtype: workload(dtype, (32, 56, 56, 64), None),
+    "lsq-weights": lambda dtype: workload(dtype, (1024, 4096), -1),
 }

@@ -1,5 +1,6 @@
 """Octree convolution, and building the octree, on a real depth scan."""
 
+import importlib.util
 import os
 import pathlib
 
@@ -9,7 +10,6 @@ import numpy as np
 
 import jax_ops
 from benchmarks import harness
-from examples import stereo
 
 DEPTH = 8
 
@@ -19,7 +19,13 @@ def _cloud() -> tuple[str, np.ndarray]:
     if folder := os.environ.get("JAX_OPS_DATA"):
         with np.load(pathlib.Path(folder, "clouds", "kinect_bottles.npz")) as data:
             name, points = "kinect_bottles", data["points"]
+    elif not importlib.util.find_spec("skimage"):  # As on a GPU host without a package index.
+        directions = np.random.default_rng(0).standard_normal((250_000, 3))
+        points = directions / np.linalg.norm(directions, axis=1, keepdims=True) * [1, 0.3, 0.2]
+        name = "a synthetic ellipsoid"
     else:
+        from examples import stereo
+
         name, points = "scikit-image's motorcycle", stereo.point_cloud()[0]
     return name, jax_ops.octree.normalize_points(points) * np.float32(0.95)
 
@@ -37,22 +43,27 @@ def _im2col(x: jax.Array, weight: jax.Array, tree: jax_ops.Octree) -> jax.Array:
 
 def _tap_by_tap(x: jax.Array, weight: jax.Array, tree: jax_ops.Octree) -> jax.Array:
     padded, table = jnp.pad(x, ((0, 1), (0, 0))), tree.neighbors(DEPTH, nonempty=True)
-    return sum((padded[table[:, k]] @ weight[k] for k in range(len(weight))), jnp.zeros(()))
+    return sum(
+        (padded[table[:, k]] @ weight[k] for k in range(len(weight))), jnp.zeros((), x.dtype)
+    )
 
 
-def convolution(channels: int) -> harness.Workload:
+def convolution(dtype: str, channels: int) -> harness.Workload:
     name, points = _cloud()
     tree = jax_ops.build_octree(points, DEPTH)
     rows, pairs = tree.num_rows(DEPTH, True), int((tree.neighbors(DEPTH, nonempty=True) >= 0).sum())
     steps = harness.training_steps(
         _ours,
         {"im2col": _im2col, "tap by tap": _tap_by_tap},
-        (harness.normal(0, rows, channels), harness.normal(1, 27, channels, channels)),
+        (
+            harness.normal(0, (rows, channels), dtype),
+            harness.normal(1, (27, channels, channels), dtype),
+        ),
         (jax.device_put(tree),),
     )
     return harness.Workload(
         f"{name}, depth {DEPTH}, {rows} non-empty rows, {pairs} neighbours, {channels} channels",
-        [*steps, harness.arithmetic_floor(6 * pairs * channels**2)],
+        [*steps, harness.arithmetic_floor(6 * pairs * channels**2, dtype)],
     )
 
 
@@ -70,7 +81,7 @@ def building() -> harness.Workload:
 
 
 WORKLOADS = {
-    "octree-32": lambda: convolution(32),
-    "octree-128": lambda: convolution(128),
-    "octree-build": building,
+    "octree-32": lambda dtype: convolution(dtype, 32),
+    "octree-128": lambda dtype: convolution(dtype, 128),
+    "octree-build": lambda _: building(),
 }

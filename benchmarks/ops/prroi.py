@@ -18,8 +18,8 @@ def _weights(low: jax.Array, high: jax.Array, bins: int, size: int) -> jax.Array
 
 
 def _einsums(x: jax.Array, rois: jax.Array, bins: int, first: str) -> jax.Array:
-    down = _weights(rois[..., 1], rois[..., 3], bins, x.shape[1])
-    across = _weights(rois[..., 0], rois[..., 2], bins, x.shape[2])
+    down = _weights(rois[..., 1], rois[..., 3], bins, x.shape[1]).astype(x.dtype)
+    across = _weights(rois[..., 0], rois[..., 2], bins, x.shape[2]).astype(x.dtype)
     if first == "rows":
         return jnp.einsum("nrqw,nrpwc->nrpqc", across, jnp.einsum("nrph,nhwc->nrpwc", down, x))
     # One dense product with the bins' two-dimensional weights.
@@ -27,7 +27,7 @@ def _einsums(x: jax.Array, rois: jax.Array, bins: int, first: str) -> jax.Array:
 
 
 def workload(
-    shape: tuple[int, int, int, int], boxes: int, sides: tuple[int, int], bins: int
+    dtype: str, shape: tuple[int, int, int, int], boxes: int, sides: tuple[int, int], bins: int
 ) -> harness.Workload:
     rng = np.random.default_rng(0)
     extent = rng.uniform(*sides, (shape[0], boxes, 2))
@@ -38,7 +38,7 @@ def workload(
         for name, first in (("two einsums", "rows"), ("one dense product", "weights"))
     }
     op = functools.partial(jax_ops.prroi_pool, output_size=bins)
-    steps = harness.training_steps(op, dict(plain), (harness.normal(0, *shape), rois))
+    steps = harness.training_steps(op, dict(plain), (harness.normal(0, shape, dtype), rois))
     return harness.Workload(
         f"x {shape}, {boxes} boxes an image of {sides[0]}-{sides[1]} cells, {bins}x{bins} bins",
         [*steps, harness.memory_floor(steps[0])],
@@ -46,6 +46,6 @@ def workload(
 
 
 WORKLOADS = {
-    "prroi-tracker": lambda: workload((30, 36, 36, 256), 16, (5, 20), 5),
-    "prroi-detector": lambda: workload((1, 100, 168, 256), 512, (7, 28), 7),
+    "prroi-tracker": lambda dtype: workload(dtype, (30, 36, 36, 256), 16, (5, 20), 5),
+    "prroi-detector": lambda dtype: workload(dtype, (1, 100, 168, 256), 512, (7, 28), 7),
 }

@@ -19,11 +19,10 @@ std::string Describe(const Shape& shape) {
   return text + ")";
 }
 
-std::string Describe(DType dtype) {
-  constexpr const char* kNames[] = {"bool",    "uint8",    "int32",   "uint32",
-                                    "float16", "bfloat16", "float32", "float64"};
-  return kNames[static_cast<int>(dtype)];
-}
+constexpr const char* kDTypeNames[] = {"bool",    "uint8",    "int32",   "uint32",
+                                       "float16", "bfloat16", "float32", "float64"};
+
+std::string Describe(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
 
 [[noreturn]] void Refuse(const Tensor& tensor, const std::string& expected,
                          const std::string& found) {
@@ -58,6 +57,12 @@ Tensor& Take(std::vector<Tensor>& tensors, size_t& taken, const char* name) {
 }
 
 }  // namespace
+
+DType DTypeNamed(std::string_view name) {
+  const auto found = std::find(std::begin(kDTypeNames), std::end(kDTypeNames), name);
+  Require(found != std::end(kDTypeNames), "a buffer has a dtype that no kernel takes");
+  return DType(found - kDTypeNames);
+}
 
 void Require(bool condition, const char* complaint) {
   if (!condition) throw std::invalid_argument(complaint);
@@ -118,6 +123,14 @@ const Tensor& Call::NextResult(const char* name) {
     Refuse(result, std::to_string(size) + " elements", std::to_string(result.size));
   }
   return result;
+}
+
+Tensor Call::TakeScratch() {
+  Require(!results_.empty() && results_.back().dtype == DType::kUint8,
+          "the last result must be scratch, of dtype uint8");
+  Tensor scratch = std::move(results_.back());
+  results_.pop_back();
+  return scratch;
 }
 
 void Call::Finish() const {

@@ -63,9 +63,13 @@ class Call {
   // A result that is summed over the batch axes along which it is shared. Along those it may have
   // spare slots, which the kernel must clear.
   const Tensor& NextSum(const char* name);
+  // Takes the last result, a buffer of bytes, out of the call.
+  Tensor TakeScratch();
   // Throws if a buffer was not taken.
   void Finish() const;
 
+  std::span<Tensor> operands() { return operands_; }
+  std::span<Tensor> results() { return results_; }
   const Shape& batch() const { return batch_; }
   const Attributes& attributes() const { return attributes_; }
 
@@ -75,6 +79,9 @@ class Call {
   Shape batch_;
   const Attributes& attributes_;
 };
+
+// By NumPy's name. Throws std::invalid_argument if no kernel takes it.
+DType DTypeNamed(std::string_view name);
 
 // Throws std::invalid_argument unless the condition holds.
 void Require(bool condition, const char* complaint);

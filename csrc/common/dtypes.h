@@ -29,6 +29,10 @@ using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 constexpr bool IsFloat(DType dtype) { return dtype >= DType::kFloat16; }
 constexpr DType WideOf(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
+constexpr int SizeOf(DType dtype) {
+  constexpr int kBytes[] = {1, 1, 4, 4, 2, 2, 4, 8};
+  return kBytes[static_cast<int>(dtype)];
+}
 
 // Calls body.template operator()<T>() for a floating-point dtype.
 template <typename Body>

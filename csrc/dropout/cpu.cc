@@ -10,7 +10,6 @@
 namespace jax_ops::dropout {
 namespace {
 
-using enum Problem::Buffer;
 using Words = Vec<uint64_t>;
 
 // Draws for a short stretch at a time, so that the next stretch of x arrives meanwhile.

@@ -7,9 +7,9 @@
 
 namespace jax_ops::dropout {
 
-struct Problem {
-  enum Buffer { kX, kOut, kKey, kRate, kIndex, kBuffers };
+enum Buffer { kX, kOut, kKey, kRate, kIndex, kBuffers };
 
+struct Problem {
   DType dtype;  // Of `out`: bool for a mask.
   bool upscale;
   const void* x;
@@ -26,7 +26,6 @@ struct Problem {
 
 // A call for the mask alone has no x.
 inline Problem Parse(Call& call, bool mask_only) {
-  using enum Problem::Buffer;
   const Tensor& out = call.NextResult(mask_only ? "mask" : "y").OfScalars();
   mask_only ? out.OfType(DType::kBool) : out.OfFloatType();
   const Tensor& x = mask_only ? out : call.NextOperand("x").OfType(out.dtype).OfScalars();

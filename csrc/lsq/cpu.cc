@@ -14,8 +14,6 @@
 namespace jax_ops::lsq {
 namespace {
 
-using enum Problem::Buffer;
-
 constexpr double kElementCost = 0.4;  // Nanoseconds.
 
 template <typename T, Convention kConvention, bool kBackward>
@@ -27,9 +25,7 @@ class Pass {
   void Run() {
     const Problem& p = problem_;
     if (p.members.size() * p.outer * p.channels * p.inner > 0) {
-      // A table of parameters pays only if runs are short and several rows reuse it.
-      const bool long_runs = p.channels == 1 || p.inner >= (p.outer < 8 ? 4 * p.outer : 128);
-      long_runs ? ByRuns() : ByColumns();
+      p.HasLongRuns() ? ByRuns() : ByColumns();
     }
     std::copy(totals_.begin(), totals_.end(), static_cast<A*>(p.sums));
   }
@@ -61,7 +57,7 @@ class Pass {
             static_cast<T*>(problem_.out) + member[kOut] + element};
   }
 
-  int64_t Place(Problem::Buffer buffer, const Offsets<kBuffers>& member, int64_t channel) const {
+  int64_t Place(Buffer buffer, const Offsets<kBuffers>& member, int64_t channel) const {
     return member[buffer] + channel * problem_.channel_stride[buffer];
   }
   A Scale(const Offsets<kBuffers>& member, int64_t channel) const {

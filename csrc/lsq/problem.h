@@ -9,11 +9,11 @@ namespace jax_ops::lsq {
 // In the order of CONVENTIONS in _lsq.py.
 enum class Convention { kLsq, kMegEngine, kTorch };
 
+enum Buffer { kX, kDy, kOut, kScale, kZeroPoint, kSums, kBuffers };
+
 // Every axis of x is a batch axis. The innermost ones become the three below, and the parameters
 // change along `channels` alone.
 struct Problem {
-  enum Buffer { kX, kDy, kOut, kScale, kZeroPoint, kSums, kBuffers };
-
   DType dtype;
   Convention convention;
   double low, high;
@@ -24,11 +24,13 @@ struct Problem {
   Batch<kBuffers> members;
   int64_t outer, channels, inner;
   Offsets<kBuffers> channel_stride;
+
+  // A table of parameters by column pays only if runs are short and several rows reuse it.
+  bool HasLongRuns() const { return channels == 1 || inner >= (outer < 8 ? 4 * outer : 128); }
 };
 
 // The forward pass has no dy and no sums.
 inline Problem Parse(Call& call, bool backward) {
-  using enum Problem::Buffer;
   const Tensor& x = call.NextOperand("x").OfFloatType().OfScalars();
   const DType wide = WideOf(x.dtype);
   const Tensor& scale = call.NextOperand("scale").OfType(wide).OfScalars();

@@ -10,8 +10,6 @@
 namespace jax_ops::prroi {
 namespace {
 
-using enum Problem::Buffer;
-
 // Some channels of an image, channels last. Pixel (y, x) starts at data[origin + y * row_stride +
 // x * pixel_stride], and bins are as far apart as pixels.
 template <typename S>

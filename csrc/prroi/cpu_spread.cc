@@ -9,8 +9,6 @@
 namespace jax_ops::prroi {
 namespace {
 
-using enum Problem::Buffer;
-
 // A row of bins that touches the row of pixels in hand.
 template <typename A>
 struct Contributor {

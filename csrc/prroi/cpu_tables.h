@@ -24,9 +24,9 @@ template <typename A>
 struct BoxTable {
   Box box;
   int64_t image;
-  Offsets<Problem::kBuffers> offsets;  // Of the box's own image, row and bins.
-  Span<A>*rows, *columns;              // One for each bin.
-  PixelRange down, across;             // All that the box touches.
+  Offsets<kBuffers> offsets;  // Of the box's own image, row and bins.
+  Span<A>*rows, *columns;     // One for each bin.
+  PixelRange down, across;    // All that the box touches.
 };
 
 template <typename A>
@@ -65,7 +65,6 @@ class Tables {
  private:
   // Returns where each box's weights start, and their total at the end.
   std::vector<int64_t> FindSpans(const Problem& problem) {
-    using enum Problem::Buffer;
     const BoxFormat& format = problem.format;
     std::vector<int64_t> starts(size_ + 1);
     for (int64_t index = 0; index < size_; ++index) {

@@ -13,9 +13,9 @@ enum class Pass {
   kBoxBackward,  // x, rois, pooled (the cotangent) -> the gradient of rois
 };
 
-struct Problem {
-  enum Buffer { kX, kRois, kPooled, kBoxGradient, kBuffers };
+enum Buffer { kX, kRois, kPooled, kBoxGradient, kBuffers };
 
+struct Problem {
   DType dtype;
   bool channels_first;
   BoxFormat format;
@@ -28,8 +28,10 @@ struct Problem {
 
   // `sums` are the derivatives by x1, y1, x2 and y2 in pixels. `offset` is that of the box's row.
   JAX_OPS_SHARED void WriteBoxGradient(int64_t offset, Box::Kind kind, const double* sums) const {
-    for (int column = 0; column < format.columns; ++column) {
-      const int edge = column - (format.columns - 4);
+    // Edge -1 is the image index. Fixed bounds let CUDA keep `sums` in registers.
+    for (int edge = -1; edge < 4; ++edge) {
+      const int column = edge + format.columns - 4;
+      if (column < 0) continue;
       double value = 0;
       if (edge >= 0 && kind == Box::kInvalid) value = NAN;
       if (edge >= 0 && kind == Box::kRegular) value = sums[edge] * format.spatial_scale;

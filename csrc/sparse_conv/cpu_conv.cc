@@ -10,8 +10,6 @@
 namespace jax_ops::sparse_conv {
 namespace {
 
-using enum Problem::Buffer;
-
 constexpr int kMostBlockBits = 8, kLeastBlockBits = 5;
 constexpr int64_t kBlockColumns = 128;  // With 256 rows, the sums stay in the second-level cache.
 constexpr int64_t kMostSteps = 256;     // Keeps a panel in the first-level cache.
@@ -21,7 +19,8 @@ template <int kVectors, typename A>
 __attribute__((noinline)) void AddPanel(std::span<const Pair> pairs, const A* source,
                                         int64_t source_stride, int64_t steps, const A* panel,
                                         A* sums, int64_t sums_stride) {
-  for (const Pair *pair = pairs.data(), *end = pair + pairs.size(); pair < end;) {
+  const Pair *pair = pairs.data(), *end = pair + pairs.size();
+  while (pair < end) {
     WithConstant<kTileRows>(NextTileRows(end - pair), [&](auto height) JAX_OPS_INLINE_LAMBDA {
       const A* rows[height()];
       Unroll<height()>(

@@ -41,7 +41,7 @@ class ReversedPairs {
     std::vector<int64_t> cursors(members * chunks * lists_);
     const auto scan = [&](auto visit) {
       workers.ForEach(members * chunks, 2.0 * members * entries, [&](int64_t task, int) {
-        const int32_t* table = problem.table + problem.members[task / chunks][Problem::kTable];
+        const int32_t* table = problem.table + problem.members[task / chunks][kTable];
         const int64_t begin = task % chunks * problem.y_rows / chunks;
         const int64_t end = (task % chunks + 1) * problem.y_rows / chunks;
         constexpr int64_t kRows = 256;

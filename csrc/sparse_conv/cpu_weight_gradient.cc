@@ -7,8 +7,6 @@
 namespace jax_ops::sparse_conv {
 namespace {
 
-using enum Problem::Buffer;
-
 constexpr int64_t kBlockRows = 512;  // Of the table, listed at a time.
 constexpr int64_t kMostSteps = 128;  // Pairs, packed at a time.
 
@@ -17,7 +15,8 @@ template <int kVectors, typename A>
 __attribute__((noinline)) void AddPanel(const A* left, int64_t left_stride, int64_t rows,
                                         int64_t steps, const A* panel, A* sums,
                                         int64_t sums_stride) {
-  for (int64_t row = 0; row < rows;) {
+  int64_t row = 0;
+  while (row < rows) {
     WithConstant<kTileRows>(NextTileRows(rows - row), [&](auto height) JAX_OPS_INLINE_LAMBDA {
       AddTile<height(), kVectors, A>(
           steps,

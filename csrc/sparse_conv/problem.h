@@ -10,13 +10,14 @@ namespace jax_ops::sparse_conv {
 
 enum class Pass { kForward, kTransposed, kWeightGradient };
 
-struct Problem {
-  enum Buffer { kX, kWeight, kY, kTable, kBias, kBiased, kBuffers };
+enum Buffer { kX, kWeight, kY, kTable, kBias, kBiased, kBuffers };
 
+struct Problem {
   DType dtype, weight_dtype;  // The weight has `dtype`, or its wide type; its gradient the latter.
   int64_t x_rows, y_rows, taps, x_channels, y_channels;
   // Whether table[i, k] = j exactly when table[j, taps - 1 - k] = i.
   bool symmetric;
+  bool exact;  // Whether float32 operands must not be rounded to TF32.
   void *x, *weight, *y;
   int64_t x_size, weight_size, y_size;  // Of the whole buffers.
   const int32_t* table;
@@ -57,6 +58,7 @@ inline Problem Parse(Call& call, Pass pass) {
           .x_channels = x.shape[1],
           .y_channels = y.shape[1],
           .symmetric = symmetric,
+          .exact = call.attributes().Int("exact") != 0,
           .x = x.data,
           .weight = weight.data,
           .y = y.data,

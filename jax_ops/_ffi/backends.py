@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import importlib.util
 import os
 import pathlib
 import re
@@ -22,6 +23,7 @@ class Backend:
 
     name: str
     module: ModuleType
+    prefix: str  # Of its targets' names.
 
 
 def import_native(name: str) -> ModuleType:
@@ -31,6 +33,19 @@ def import_native(name: str) -> ModuleType:
         raise ImportError(
             f"jax_ops: the native module {name} is not built. In the source folder, run "
             "`make build` or `pip install .`; after the latter, import it from another folder."
+        ) from error
+
+
+def import_cuda() -> ModuleType | None:
+    """None if it was not built. It needs no driver to load, so a failure is a fault to report."""
+    if importlib.util.find_spec("jax_ops._cuda") is None:
+        return None
+    try:
+        return importlib.import_module("jax_ops._cuda")
+    except ImportError as error:
+        raise ImportError(
+            f"jax_ops: the CUDA module is built but does not load: {error}. Build it again, or "
+            "build without it by setting JAX_OPS_CUDA=OFF."
         ) from error
 
 
@@ -52,7 +67,7 @@ def runtime_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header, re.M)))
 
 
-def register(name: str, module: ModuleType, platform: str) -> Backend:
+def register(name: str, module: ModuleType, platform: str, prefix: str = TARGET_PREFIX) -> Backend:
     # Registering a handler that is newer than the runtime stops the whole platform from starting.
     built, running = tuple(module.ffi_version), runtime_ffi_version()
     if built[0] != running[0] or built > running:
@@ -62,20 +77,23 @@ def register(name: str, module: ModuleType, platform: str) -> Backend:
             "with `pip install --no-build-isolation .`"
         )
     for kernel, handler in module.handlers.items():
-        jax.ffi.register_ffi_target(TARGET_PREFIX + kernel, handler, platform=platform)
-        jax.ffi.register_ffi_target_as_batch_partitionable(TARGET_PREFIX + kernel)
-    return Backend(name, module)
+        jax.ffi.register_ffi_target(prefix + kernel, handler, platform=platform)
+        jax.ffi.register_ffi_target_as_batch_partitionable(prefix + kernel)
+    return Backend(name, module, prefix)
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that `jax.export.export` needs for a function that uses these ops."""
-    kernels = sorted(BACKENDS["cpu"].module.handlers)
-    return [jax.export.DisabledSafetyCheck.custom_call(TARGET_PREFIX + name) for name in kernels]
+    targets = {b.prefix + kernel for b in BACKENDS.values() for kernel in b.module.handlers}
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in sorted(targets)]
 
 
 def _load() -> dict[str, Backend]:
     name = choose_instruction_set(host.instruction_sets(), os.environ.get(ISA_VARIABLE))
-    return {"cpu": register(name, import_native(f"_cpu_{name}"), "cpu")}
+    loaded = {"cpu": register(name, import_native(f"_cpu_{name}"), "cpu")}
+    if cuda := import_cuda():
+        loaded["cuda"] = register("CUDA", cuda, "CUDA")
+    return loaded
 
 
 host = import_native("_host")

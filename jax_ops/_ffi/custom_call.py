@@ -9,11 +9,13 @@ uneven shards, and replicates buffers of lower rank. So, where it has several de
 - A result summed over an axis has a slot there for each shard. The kernel writes its first slot and
   clears the rest, and XLA adds them up. If the devices do not divide the axis it has a slot for
   each element, so that no kernel ever sums padding.
+- A CUDA kernel's scratch is a last result, sliced in the same way, and large enough however XLA
+  shards the call.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +28,7 @@ from jax.interpreters import mlir
 from jax_ops._ffi import backends
 
 Shape = tuple[int, ...]
+Type = tuple[Shape, np.dtype]
 
 # In the attribute "varies", which otherwise has a bit for each batch axis that a buffer follows.
 _NO_BATCH_AXES = -1
@@ -44,6 +47,7 @@ def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
 class CustomCall:
     """One use of a kernel. `Kernel` explains `mapped`, `split` and `indexed`."""
 
+    backend: backends.Backend
     kernel: str
     attributes: tuple[tuple[str, int | float], ...]
     mapped: int
@@ -54,6 +58,8 @@ class CustomCall:
     def run(self, *operands: jax.Array, results: Sequence[ShapedArray]) -> list[jax.Array]:
         rank = self.mapped + self.split
         shapes = [x.shape for x in operands] + [aval.shape for aval in results]
+        if symbolic := [s for s in shapes if any(map(jax.export.is_symbolic_dim, s))]:
+            raise ValueError(f"jax_ops: {self.kernel} needs static shapes, got {symbolic[0]}")
         batch = jax.lax.broadcast_shapes(*(shape[:rank] for shape in shapes))
         sharded = self.devices > 1 and math.prod(batch) > 1 and all(map(math.prod, shapes))
         shared_ranks = [x.ndim - rank for x in operands if _is_shared(x.shape[:rank])]
@@ -82,14 +88,63 @@ class CustomCall:
         first = next(i for i, bits in enumerate(varies) if bits != _NO_BATCH_AXES) if sharded else 0
         buffers.insert(0, buffers.pop(first))
         attributes.update(batch_rank=layout.lead + rank, varies=tuple(varies), moved_first=first)
+        types = [(layout.result_shape(aval.shape), aval.dtype) for aval in results]
+        if hasattr(self.backend.module, "scratch_bytes"):
+            inputs = [(buffer.shape, buffer.dtype) for buffer in buffers]
+            types.append(
+                (self._scratch_shape(layout, inputs, types, attributes), np.dtype("uint8"))
+            )
+            attributes["varies"] += (_NO_BATCH_AXES,)
         outputs = _custom_call_p.bind(
             *buffers,
-            target=backends.TARGET_PREFIX + self.kernel,
-            results=tuple((layout.result_shape(aval.shape), aval.dtype) for aval in results),
+            target=self.backend.prefix + self.kernel,
+            results=tuple(types),
             attributes=tuple(attributes.items()),
             sharded_extents=(1,) * layout.lead + batch if sharded else (),
         )
-        return [layout.collect(y, aval.shape) for y, aval in zip(outputs, results, strict=True)]
+        return [layout.collect(y, aval.shape) for y, aval in zip(outputs, results, strict=False)]
+
+    def _scratch_shape(
+        self,
+        layout: "_Layout",
+        operands: Sequence[Type],
+        results: Sequence[Type],
+        attributes: dict[str, Any],
+    ) -> Shape:
+        def bytes_in_slot(shards: Shape) -> int:
+            local = (
+                [(_shard(shape, shards), dtype.name) for shape, dtype in types]
+                for types in (operands, results)
+            )
+            needed = self.backend.module.scratch_bytes(self.kernel, *local, attributes)
+            return -(-needed // math.prod(_shard(slots, shards)))
+
+        if layout.devices == 1:
+            slots: Shape = ()
+        else:
+            slots = (1,) * layout.lead + layout.copies()
+        return (*slots, max(1, *map(bytes_in_slot, _ways_to_shard(slots, layout.devices))))
+
+
+def _ways_to_shard(extents: Shape, devices: int) -> Iterator[Shape]:
+    """The numbers of shards that the axes could have together."""
+    if not extents:
+        yield ()
+        return
+    for count in range(1, devices + 1):
+        if devices % count == 0:
+            yield from ((count, *rest) for rest in _ways_to_shard(extents[1:], devices // count))
+        if extents[0] == 1:  # Its one shard is as large however many there are.
+            return
+
+
+def _shard(shape: Shape, shards: Shape) -> Shape:
+    if len(shape) < len(shards):
+        return shape
+    return (
+        *(-(-n // count) for n, count in zip(shape, shards, strict=False)),
+        *shape[len(shards) :],
+    )
 
 
 def _is_shared(batch_shape: Shape) -> bool:
@@ -104,6 +159,10 @@ class _Layout:
 
     def varies(self, shape: Shape) -> int:
         return sum(1 << (self.lead + axis) for axis in range(len(self.batch)) if shape[axis] != 1)
+
+    def copies(self) -> Shape:
+        """Along each axis, as many as there can be shards."""
+        return tuple(min(n or 1, self.devices) for n in self.batch)
 
     def _slots(self) -> Shape:
         if self.devices == 1:
@@ -120,9 +179,10 @@ class _Layout:
         rank = len(self.batch)
         if _is_shared(operand.shape[:rank]):
             return operand.reshape(operand.shape[rank:])
-        copies = tuple(self.devices if n > self.devices else n or 1 for n in self.batch)
         axes = range(self.lead, self.lead + operand.ndim)
-        return jax.lax.broadcast_in_dim(operand, self._with_slots(operand.shape, copies), axes)
+        return jax.lax.broadcast_in_dim(
+            operand, self._with_slots(operand.shape, self.copies()), axes
+        )
 
     def result_shape(self, shape: Shape) -> Shape:
         return self._with_slots(shape, self._slots())
@@ -164,7 +224,7 @@ def _lower(
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     target: str,
-    results: Sequence[tuple[Shape, np.dtype]],
+    results: Sequence[Type],
     attributes: Sequence[tuple[str, Any]],
     sharded_extents: Shape,
 ) -> Any:

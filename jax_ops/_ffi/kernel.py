@@ -122,8 +122,9 @@ class Kernel:
         mapped: int,
     ) -> Any:
         run: Callable[..., Sequence[jax.Array]]
-        if platform in backends.BACKENDS:
+        if platform is not None and platform in backends.BACKENDS:
             call = custom_call.CustomCall(
+                backend=backends.BACKENDS[platform],
                 kernel=self.name,
                 attributes=tuple(options.attributes().items()),
                 mapped=mapped,
@@ -150,12 +151,15 @@ class Kernel:
             _warn_of_plain_jax()
 
 
-_NO_CUDA = "This build of jax_ops has no CUDA kernels."
+_NO_CUDA = (
+    "This build of jax_ops has no CUDA kernels. To get them, put nvcc on the PATH and run "
+    "`JAX_OPS_CUDA=ON pip install .` in its source folder."
+)
 
 
 @functools.cache
 def _warn_of_plain_jax() -> None:
-    warnings.warn(f"{_NO_CUDA} Its ops run as plain JAX on the GPU.", stacklevel=1)
+    warnings.warn(f"{_NO_CUDA} Until then its ops run as plain JAX on the GPU.", stacklevel=1)
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames=("options", "split", "mapped"))

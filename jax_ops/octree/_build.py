@@ -134,13 +134,13 @@ def _parse_ids(batch_id: Any, lengths: list[int] | None, total: int) -> tuple[np
     if low < 0 or high >= _capacity.MAX_BATCH_SIZE:
         expected = f"be from 0 to {_capacity.MAX_BATCH_SIZE - 1}"
         _check.refuse("batch_id", expected, low if low < 0 else high)
-    return np.ascontiguousarray(ids, np.int32), high + 1
+    return np.ascontiguousarray(ids, np.int32), high + 1 if total else 0
 
 
 def _parse_batch_size(
     batch_size: Any, implied: int, capacity: Any, depth: int, full_depth: int
 ) -> int:
-    given = implied if batch_size is None else batch_size
+    given = max(implied, 1) if batch_size is None else batch_size
     size = _check.integer("batch_size", given, 0, _capacity.MAX_BATCH_SIZE)
     if size < implied:
         _check.refuse("batch_size", f"be at least {implied}, to hold every cloud", size)

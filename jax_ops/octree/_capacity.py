@@ -86,7 +86,10 @@ def plan_capacity(octrees: Iterable[Octree], headroom: float = 1.25) -> Capacity
 
 def parse_depths(check: Checks, depth: Any, full_depth: Any) -> tuple[int, int]:
     depth = check.integer("depth", depth, 1, MAX_DEPTH)
-    return depth, check.integer("full_depth", full_depth, 0, depth)
+    full_depth = check.integer("full_depth", full_depth, 0)
+    if full_depth > depth:
+        check.refuse("full_depth", f"be at most depth = {depth}", full_depth)
+    return depth, full_depth
 
 
 def all_rows(full_depth: int, batch_size: int, nonempty: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._checks import ArrayOrList, Checks
 from jax_ops.octree import _sparse_conv
-from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, take_rows
+from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, refuse_stack, take_rows
 
 
 def octree_conv(
@@ -38,7 +38,7 @@ def octree_conv(
         nonempty: Whether features have rows for the non-empty nodes only.
         bias: `(Cout,)`.
         groups: The number of independent convolutions on adjacent channels.
-        precision: As in `jax.lax.dot`. The CPU kernels always compute in full precision.
+        precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
 
     Returns:
@@ -89,8 +89,7 @@ def _convolve(
     check = Checks("octree_deconv" if transposed else "octree_conv")
     x, weight = check.floats("x", x), check.floats("weight", weight)
     octree, nonempty = parse_octree(check, "octree", octree), check.flag("nonempty", nonempty)
-    if stacked := octree.children(0).shape[:-1]:
-        check.refuse("octree", "be one octree (use vmap over a stack)", f"a stack of {stacked}")
+    refuse_stack(check, octree)
     extents, stride = parse_kernel(check, kernel_size, stride)
     depth = check.integer("depth", depth, 0, octree.depth)
     # The table's entries are rows of the fine depth, and its own rows those of the coarse one.

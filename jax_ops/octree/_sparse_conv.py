@@ -23,7 +23,18 @@ class Options(_ffi.Options):
     has_bias: bool = False
 
     def attributes(self) -> dict[str, int]:
-        return {"symmetric": self.symmetric, "has_bias": self.has_bias}
+        exact = not _allows_tf32(self.precision)
+        return {"symmetric": self.symmetric, "has_bias": self.has_bias, "exact": exact}
+
+
+def _allows_tf32(precision: Any) -> bool:
+    """Whether `jax.lax.dot` would be no more precise than TF32 on a GPU."""
+    if isinstance(precision, tuple) and not isinstance(precision, jax.lax.DotAlgorithm):
+        return all(map(_allows_tf32, precision))
+    name = getattr(precision, "name", precision)
+    if name in (None, "DEFAULT", "HIGH", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32"):
+        return True
+    return name in ("default", "fastest", "bfloat16", "high", "bfloat16_3x", "tensorfloat32")
 
 
 def sparse_conv(
@@ -40,7 +51,7 @@ def sparse_conv(
         x: `(N, Cin)` features.
         weight: `(K, Cin, Cout)`.
         neighbors: `(M, K)` integers, which may repeat. An entry outside `[0, N)` adds nothing.
-        precision: As in `jax.lax.dot`. The CPU kernels always compute in full precision.
+        precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
 
     Returns:

@@ -121,13 +121,14 @@ class Octree:
         With stride 2 it has a row for each non-empty node of `depth - 1`.
         """
         check = Checks("Octree.neighbors")
+        refuse_stack(check, self)
         level, nonempty = self._level("neighbors", depth, nonempty)
         extents, stride = parse_kernel(check, kernel_size, stride)
         if stride == 2 and depth == 0:
             check.refuse("depth", "be at least 1 for stride 2", depth)
         table = level.nonempty_neighbors if nonempty and stride == 1 else level.neighbors
         if stride == 2:
-            table = table[..., ::8, :]
+            table = table[::8]
         if extents != (3, 3, 3):
             offsets = itertools.product(*(_OFFSETS[extent] for extent in extents))
             columns = np.array([9 * x + 3 * y + z + 13 for x, y, z in offsets], np.int32)
@@ -142,6 +143,7 @@ class Octree:
         P, the mean point; F, the mean of the points' features.
         """
         check = Checks("Octree.input_features")
+        refuse_stack(check, self)
         level, nonempty = self._level("input_features", self.depth, nonempty)
         if not isinstance(spec, str) or not spec or not set(spec.upper()) <= set("NDLPF"):
             check.refuse("spec", "be made of the letters N, D, L, P and F", repr(spec))
@@ -176,6 +178,7 @@ class Octree:
         return self._levels[depth], check.flag("nonempty", nonempty)
 
     def _cells(self, method: str, depth: int, nonempty: bool) -> AnyArray:
+        refuse_stack(Checks(f"Octree.{method}"), self)
         level, nonempty = self._level(method, depth, nonempty)
         return take_rows(level.cells, level.nonempty_rows, -1) if nonempty else level.cells
 
@@ -228,6 +231,11 @@ def freeze(octree: Octree) -> Octree:
         if isinstance(leaf, np.ndarray):
             leaf.flags.writeable = False
     return octree
+
+
+def refuse_stack(check: Checks, octree: Octree) -> None:
+    if stacked := octree.children(0).shape[:-1]:
+        check.refuse("octree", "be one octree (use vmap over a stack)", f"a stack of {stacked}")
 
 
 def parse_octree(check: Checks, name: str, octree: Any) -> Octree:

@@ -1,0 +1,69 @@
+// The CUDA module. Beside the handlers, it tells the call layer how much scratch a call needs.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <deque>
+#include <functional>
+#include <numeric>
+#include <stdexcept>
+
+#include "common/cuda/stream.h"
+#include "common/kernel_module.h"
+
+namespace jax_ops {
+namespace {
+
+class PythonAttributes final : public Attributes {
+ public:
+  explicit PythonAttributes(nb::dict values) : values_(std::move(values)) {}
+
+  int64_t Int(std::string_view name) const override { return Get<int64_t>(name); }
+  double Float(std::string_view name) const override { return Get<double>(name); }
+  std::span<const int64_t> Ints(std::string_view name) const override {
+    return arrays_.emplace_back(Get<Shape>(name));
+  }
+
+ private:
+  template <typename T>
+  T Get(std::string_view name) const {
+    return nb::cast<T>(values_[nb::str(name.data(), name.size())]);
+  }
+
+  nb::dict values_;
+  mutable std::deque<Shape> arrays_;
+};
+
+// Shapes, and the names of dtypes.
+using Buffers = std::vector<std::pair<Shape, std::string>>;
+
+std::vector<Tensor> WithoutData(const Buffers& buffers) {
+  std::vector<Tensor> tensors;
+  for (const auto& [shape, dtype] : buffers) {
+    const int64_t size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    tensors.push_back({nullptr, DTypeNamed(dtype), shape, {}, size});
+  }
+  return tensors;
+}
+
+// Runs the kernel's host code without launching anything, so that its plan has one source.
+int64_t ScratchBytes(const std::string& name, const Buffers& operands, const Buffers& results,
+                     nb::dict values) {
+  const PythonAttributes attributes(std::move(values));
+  Call call(WithoutData(operands), WithoutData(results), attributes);
+  for (const auto& kernel : Kernel<Stream>::All()) {
+    if (name != kernel.name) continue;
+    Stream rehearsal;
+    kernel.run(call, rehearsal);
+    return rehearsal.scratch_used();
+  }
+  throw std::invalid_argument("there is no CUDA kernel named " + name);
+}
+
+}  // namespace
+}  // namespace jax_ops
+
+JAX_OPS_DEFINE_MODULE(JAX_OPS_MODULE, module) {
+  jax_ops::DefineHandlers(module);
+  module.def("scratch_bytes", jax_ops::ScratchBytes);
+}

@@ -1,0 +1,43 @@
+// What a CUDA kernel's host code runs on: XLA's stream, and the call's scratch result.
+// Nothing here allocates or synchronises, so calls can be captured in CUDA graphs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/call.h"
+
+struct CUstream_st;
+
+namespace jax_ops {
+
+class Stream {
+ public:
+  // A rehearsal: it counts scratch, and launches nothing.
+  Stream() = default;
+
+  Stream(CUstream_st* handle, const Tensor& scratch)
+      : handle_(handle), scratch_(scratch.As<std::byte>()), capacity_(scratch.size) {}
+
+  bool is_rehearsal() const { return capacity_ < 0; }
+  CUstream_st* handle() const { return handle_; }
+  int64_t scratch_used() const { return used_; }
+
+  // Uninitialised device memory for the rest of the call. The sizes asked for must depend on shapes
+  // and attributes alone.
+  template <typename T>
+  T* Scratch(int64_t count) {
+    const int64_t start = used_;
+    used_ += RoundUp(count * sizeof(T), 128);
+    if (is_rehearsal()) return nullptr;
+    Require(used_ <= capacity_, "the scratch result is too small");
+    return reinterpret_cast<T*>(scratch_ + start);
+  }
+
+ private:
+  CUstream_st* handle_ = nullptr;
+  std::byte* scratch_ = nullptr;
+  int64_t capacity_ = -1, used_ = 0;
+};
+
+}  // namespace jax_ops

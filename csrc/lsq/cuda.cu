@@ -1,0 +1,239 @@
+// LSQ on CUDA. The backward pass writes dx and partial sums, and a second kernel adds those.
+#include <numeric>
+
+#include "common/cuda/device.cuh"
+#include "lsq/quantiser.h"
+
+namespace jax_ops::lsq {
+namespace {
+
+using Member = Offsets<kBuffers>;
+
+constexpr int kInFlight = 2;  // Packets of each input that a thread loads before it computes.
+
+template <typename A>
+struct Sums {
+  A scale = 0, zero_point = 0;
+};
+
+// Partial sums, as (members, outer, channels, inner).
+template <typename A>
+struct Partials {
+  Sums<A>* data;
+  int64_t outer, inner;
+};
+
+template <typename A>
+struct Parameters {
+  A scale, zero_point;
+};
+
+template <typename A>
+JAX_OPS_DEVICE Parameters<A> ParametersOf(const Problem& p, const Member& member, int64_t channel) {
+  const auto read = [&](const void* data, Buffer buffer) {
+    return static_cast<const A*>(data)[member[buffer] + channel * p.channel_stride[buffer]];
+  };
+  return {read(p.scale, kScale), read(p.zero_point, kZeroPoint)};
+}
+
+// One packet of x on its way through the op.
+template <typename T, Convention kConvention, bool kBackward>
+struct Item {
+  using A = Wide<T>;
+
+  int64_t element;
+  Window window;
+  Packet<T> x, dy;
+
+  JAX_OPS_DEVICE void Load(const Problem& p, const Member& member, int64_t at, Window part) {
+    element = at;
+    window = part;
+    x = LoadPacket(static_cast<const T*>(p.x) + member[kX] + at, part);
+    if constexpr (kBackward) dy = LoadPacket(static_cast<const T*>(p.dy) + member[kDy] + at, part);
+  }
+
+  // The elements share their parameters and sums if kDistinct is 1, and else each has its own.
+  template <int kDistinct>
+  JAX_OPS_DEVICE void Finish(const Problem& p, const Member& member,
+                             const Parameters<A> (&parameters)[kDistinct],
+                             Sums<A> (&sums)[kDistinct]) const {
+    const Quantiser<kConvention, A> quantiser{A(p.low), A(p.high)};
+    Packet<T> out;
+    JAX_OPS_UNROLL
+    for (int index = 0; index < kPacket<T>; ++index) {
+      const int own = index % kDistinct;
+      const Terms<A> terms =
+          quantiser(Widen(x.at[index]), parameters[own].scale, parameters[own].zero_point,
+                    kBackward ? Widen(dy.at[index]) : 0);
+      out.at[index] = Narrow<T>(kBackward ? terms.dx : terms.y);
+      if (kBackward && window.Has(index)) {
+        sums[own].scale += terms.scale_term;
+        sums[own].zero_point += terms.zero_point_term;
+      }
+    }
+    StorePacket(static_cast<T*>(p.out) + member[kOut] + element, out, window);
+  }
+};
+
+struct RunPlan {
+  int64_t packets_in_run, splits;
+  int team;
+};
+
+// A team of threads takes one split of the runs of one channel.
+template <typename T, Convention kConvention, bool kBackward>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    ByRuns(const __grid_constant__ Problem p, RunPlan plan, Sums<Wide<T>>* partials) {
+  using A = Wide<T>;
+  const int64_t tasks = p.members.size() * p.channels * plan.splits, teams = kThreads / plan.team;
+  for (int64_t first = BlockIndex() * teams; first < tasks; first += GridSize() * teams) {
+    const int64_t task = first + ThreadIndex() / plan.team;
+    Sums<A> sums[1];
+    if (task < tasks) {
+      const int64_t channel = task / plan.splits % p.channels;
+      const Member member = p.members[task / plan.splits / p.channels];
+      const Parameters<A> parameters[] = {ParametersOf<A>(p, member, channel)};
+      Cursor cursor(task % plan.splits * plan.team + ThreadIndex() % plan.team,
+                    plan.splits * plan.team, plan.packets_in_run);
+      while (cursor.row < p.outer) {
+        Item<T, kConvention, kBackward> items[kInFlight];
+        JAX_OPS_UNROLL
+        for (auto& item : items) {
+          // Packets keep to the buffer's alignment, so a run's first may start before it.
+          const int64_t run = (cursor.row * p.channels + channel) * p.inner;
+          const int64_t start = cursor.column * kPacket<T> - (member[kOut] + run) % kPacket<T>;
+          const int64_t size = cursor.row < p.outer ? p.inner : start;
+          item.Load(p, member, run + start, WindowOf<kPacket<T>>(start, size));
+          cursor.Advance();
+        }
+        JAX_OPS_UNROLL
+        for (const auto& item : items) item.Finish(p, member, parameters, sums);
+      }
+    }
+    if constexpr (kBackward) {
+      const Sums<A> total = {TeamSum(sums[0].scale, plan.team),
+                             TeamSum(sums[0].zero_point, plan.team)};
+      if (task < tasks && ThreadIndex() % plan.team == 0) partials[task] = total;
+    }
+  }
+}
+
+// A thread strides through a member by a whole number of rows, so its parameters stay the same.
+template <typename T, Convention kConvention, bool kBackward>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    ByColumns(const __grid_constant__ Problem p, int64_t stride, Sums<Wide<T>>* partials) {
+  using A = Wide<T>;
+  const int64_t size = p.outer * p.channels * p.inner, threads = stride / kPacket<T>;
+  for (int64_t task = GridThread(); task < p.members.size() * threads; task += GridThreads()) {
+    const Member member = p.members[task / threads];
+    int64_t start = task % threads * kPacket<T>;
+    Parameters<A> parameters[kPacket<T>];
+    int64_t within = start % p.inner, channel = start / p.inner % p.channels;
+    JAX_OPS_UNROLL
+    for (auto& own : parameters) {
+      own = ParametersOf<A>(p, member, channel);
+      if (++within < p.inner) continue;
+      within = 0;
+      if (++channel == p.channels) channel = 0;
+    }
+    Sums<A> sums[kPacket<T>];
+    while (start < size) {
+      Item<T, kConvention, kBackward> items[kInFlight];
+      JAX_OPS_UNROLL
+      for (auto& item : items) {
+        item.Load(p, member, start, WindowOf<kPacket<T>>(start, size));
+        start += stride;
+      }
+      JAX_OPS_UNROLL
+      for (const auto& item : items) item.Finish(p, member, parameters, sums);
+    }
+    if constexpr (kBackward) {
+      JAX_OPS_UNROLL
+      for (int index = 0; index < kPacket<T>; ++index) {
+        StoreAligned(partials + task * kPacket<T> + index, sums[index]);
+      }
+    }
+  }
+}
+
+// A team adds the partial sums of one channel, in float64.
+template <typename A>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    AddPartials(const __grid_constant__ Problem p, Partials<A> partials, int team) {
+  const int64_t tasks = p.members.size() * p.channels, teams = kThreads / team;
+  for (int64_t first = BlockIndex() * teams; first < tasks; first += GridSize() * teams) {
+    const int64_t task = first + ThreadIndex() / team;
+    const int64_t member = task / p.channels, channel = task % p.channels;
+    Sums<double> sums;
+    for (Cursor cursor(ThreadIndex() % team, team, partials.inner);
+         task < tasks && cursor.row < partials.outer; cursor.Advance()) {
+      const int64_t run = (member * partials.outer + cursor.row) * p.channels + channel;
+      const auto part = LoadAligned<Sums<A>>(partials.data + run * partials.inner + cursor.column);
+      sums.scale += part.scale;
+      sums.zero_point += part.zero_point;
+    }
+    sums = {TeamSum(sums.scale, team), TeamSum(sums.zero_point, team)};
+    if (task < tasks && ThreadIndex() % team == 0) {
+      A* out =
+          static_cast<A*>(p.sums) + p.members[member][kSums] + channel * p.channel_stride[kSums];
+      out[0] = A(sums.scale);
+      out[1] = A(sums.zero_point);
+    }
+  }
+}
+
+template <typename T, Convention kConvention, bool kBackward>
+Partials<Wide<T>> LaunchByRuns(const Problem& p, Stream& stream) {
+  const int64_t groups = p.members.size() * p.channels;
+  // Runs that are no whole number of packets may straddle one more.
+  const int64_t packets_in_run = CeilDiv(p.inner, kPacket<T>) + (p.inner % kPacket<T> != 0);
+  const int64_t packets = p.outer * packets_in_run;
+  const int team = PowerOfTwo(packets / (2 * kInFlight), kThreads);
+  const int64_t splits = std::min(CeilDiv(2 * kFullGrid * kThreads, groups * team),
+                                  CeilDiv(packets, team * 2 * kInFlight));
+  auto* partials = stream.Scratch<Sums<Wide<T>>>(kBackward ? groups * splits : 0);
+  Launch(stream, ByRuns<T, kConvention, kBackward>,
+         {CeilDiv(groups * splits * team, kThreads), kThreads, kTeamSumBytes}, p,
+         RunPlan{packets_in_run, splits, team}, partials);
+  return {partials, 1, splits};
+}
+
+template <typename T, Convention kConvention, bool kBackward>
+Partials<Wide<T>> LaunchByColumns(const Problem& p, Stream& stream) {
+  const int64_t period = p.channels * p.inner, members = p.members.size();
+  const int64_t width = std::lcm<int64_t>(period, kPacket<T>);
+  // A thread's sums are as large as a packet or four, so it should see many packets.
+  const int64_t rows = std::min(CeilDiv(kFullGrid * kThreads * kPacket<T>, members * width),
+                                CeilDiv(p.outer * period, width * (kBackward ? 16 : 4)));
+  const int64_t stride = rows * width;
+  auto* partials = stream.Scratch<Sums<Wide<T>>>(kBackward ? members * stride : 0);
+  Launch(stream, ByColumns<T, kConvention, kBackward>, GridFor(members * stride / kPacket<T>), p,
+         stride, partials);
+  return {partials, stride / period, p.inner};
+}
+
+template <bool kBackward>
+void Run(Call& call, Stream& stream) {
+  const Problem p = Parse(call, kBackward);
+  Specialise(p, [&]<typename T, Convention kConvention>() {
+    using A = Wide<T>;
+    const int64_t groups = p.members.size() * p.channels;
+    const bool empty = groups * p.outer * p.inner == 0;
+    if (empty || p.sums_size > 2 * groups) Fill(stream, static_cast<A*>(p.sums), 0, p.sums_size);
+    if (empty) return;
+    const Partials<A> partials = p.HasLongRuns()
+                                     ? LaunchByRuns<T, kConvention, kBackward>(p, stream)
+                                     : LaunchByColumns<T, kConvention, kBackward>(p, stream);
+    if constexpr (kBackward) {
+      const int team = PowerOfTwo(partials.outer * partials.inner / 8, kThreads);
+      Launch(stream, AddPartials<A>, {CeilDiv(groups * team, kThreads), kThreads, kTeamSumBytes}, p,
+             partials, team);
+    }
+  });
+}
+
+const Registration<Stream> forward("lsq_forward", Run<false>);
+const Registration<Stream> backward("lsq_backward", Run<true>);
+
+}  // namespace
+}  // namespace jax_ops::lsq

@@ -1,0 +1,279 @@
+// PrRoI pooling on CUDA. A thread takes a packet of channels. Every kernel gathers, so none needs
+// atomics.
+#include "prroi/cuda_tables.cuh"
+
+namespace jax_ops::prroi {
+namespace {
+
+// A packet of channels in an array of `places` pixels or bins.
+template <typename T, bool kChannelsFirst>
+class Channels {
+ public:
+  using A = Wide<T>;
+  static constexpr int kCount = kPacket<T>;
+  using Values = Packet<A, kCount>;
+
+  JAX_OPS_DEVICE Channels(void* array, int64_t offset, int64_t places, int64_t channels,
+                          int64_t packet)
+      : data_(static_cast<T*>(array) + offset + packet * kCount * (kChannelsFirst ? places : 1)),
+        stride_(kChannelsFirst ? places : channels),
+        window_{0, int(Least<int64_t>(channels - packet * kCount, kCount))} {}
+
+  JAX_OPS_DEVICE Values Load(int64_t place) const {
+    Packet<T> packet;
+    if constexpr (!kChannelsFirst) packet = LoadPacket<T>(data_ + place * stride_, window_);
+    Values values;
+    JAX_OPS_UNROLL
+    for (int c = 0; c < kCount; ++c) {
+      if constexpr (kChannelsFirst)
+        packet.at[c] = window_.Has(c) ? data_[c * stride_ + place] : T{};
+      values.at[c] = Widen(packet.at[c]);
+    }
+    return values;
+  }
+
+  JAX_OPS_DEVICE void Store(int64_t place, const Values& values) const {
+    Packet<T> packet;
+    JAX_OPS_UNROLL
+    for (int c = 0; c < kCount; ++c) {
+      packet.at[c] = Narrow<T>(values.at[c]);
+      if (kChannelsFirst && window_.Has(c)) data_[c * stride_ + place] = packet.at[c];
+    }
+    if constexpr (!kChannelsFirst) StorePacket(data_ + place * stride_, packet, window_);
+  }
+
+ private:
+  T* data_;
+  int64_t stride_;
+  Window window_;
+};
+
+template <typename A, int kCount>
+JAX_OPS_DEVICE void AddScaled(Packet<A, kCount>& sums, A weight, const Packet<A, kCount>& values) {
+  JAX_OPS_UNROLL
+  for (int c = 0; c < kCount; ++c) sums.at[c] = Fma(weight, values.at[c], sums.at[c]);
+}
+
+// One packet of channels in one bin of a regular box.
+template <typename T, bool kChannelsFirst>
+struct Bin {
+  Channels<T, kChannelsFirst> map;
+  Range rows, columns;
+  const Weight<Wide<T>>*down, *across;
+
+  JAX_OPS_DEVICE Bin(const Problem& p, const Tables<Wide<T>>& tables, int64_t image_offset,
+                     int64_t box, int32_t row, int32_t column, int64_t packet)
+      : map(p.x, image_offset, p.height * p.width, p.channels, packet),
+        rows(tables.down.Pixels(box, row)),
+        columns(tables.across.Pixels(box, column)),
+        down(tables.down.Weights(box, row)),
+        across(tables.across.Weights(box, column)) {}
+};
+
+// A team takes a row of bins. Calls visit(kind, make_bin, pooled, bin) for the thread's share of
+// each, and then, with the whole block, finish(task).
+template <typename T, bool kChannelsFirst, typename Visit, typename Finish>
+JAX_OPS_DEVICE void ForRowsOfBins(const Problem& p, const Tables<Wide<T>>& tables, int team,
+                                  Visit visit, Finish finish) {
+  const int64_t tasks = tables.boxes * tables.down.bins, teams = kThreads / team;
+  const int64_t packets = CeilDiv(p.channels, kPacket<T>), across = tables.across.bins;
+  for (int64_t first = BlockIndex() * teams; first < tasks; first += GridSize() * teams) {
+    const int64_t task = first + ThreadIndex() / team;
+    if (task < tasks && packets > 0) {
+      const int64_t box = task / tables.down.bins;
+      const int32_t row = task % tables.down.bins;
+      const auto member = p.members[box / p.boxes];
+      const Extent& extent = tables.extents[box];
+      const int64_t image_offset = member[kX] + extent.image * p.image_size();
+      const int64_t pooled_offset = member[kPooled] + box % p.boxes * p.bins() * p.channels;
+      // Neighbouring threads go along the axis that is contiguous in memory.
+      for (Cursor at(ThreadIndex() % team, team, kChannelsFirst ? across : packets);
+           at.row < (kChannelsFirst ? packets : across); at.Advance()) {
+        const int32_t column = kChannelsFirst ? at.column : at.row;
+        const int64_t packet = kChannelsFirst ? at.row : at.column;
+        const auto make_bin = [&] {
+          return Bin<T, kChannelsFirst>(p, tables, image_offset, box, row, column, packet);
+        };
+        visit(extent.kind, make_bin,
+              Channels<T, kChannelsFirst>(p.pooled, pooled_offset, p.bins(), p.channels, packet),
+              row * across + column);
+      }
+    }
+    finish(task);
+  }
+}
+
+template <typename T, bool kChannelsFirst>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    Pool(const __grid_constant__ Problem p, const __grid_constant__ Tables<Wide<T>> tables,
+         int team) {
+  using Values = typename Channels<T, kChannelsFirst>::Values;
+  const auto pool = [&](Box::Kind kind, auto make_bin, auto pooled, int64_t place) {
+    Values total = {};
+    if (kind == Box::kRegular) {
+      const auto bin = make_bin();
+      for (int32_t y = bin.rows.first; y < bin.rows.end; ++y) {
+        Values line = {};  // Summing each row apart keeps a large bin accurate.
+        for (int32_t x = bin.columns.first; x < bin.columns.end; ++x) {
+          AddScaled(line, bin.across[x].value, bin.map.Load(y * p.width + x));
+        }
+        AddScaled(total, bin.down[y].value, line);
+      }
+    } else if (kind == Box::kInvalid) {
+      JAX_OPS_UNROLL
+      for (auto& value : total.at) value = NAN;
+    }
+    pooled.Store(place, total);
+  };
+  ForRowsOfBins<T, kChannelsFirst>(p, tables, team, pool, [](int64_t) {});
+}
+
+// Writes the four derivatives of each row of bins.
+template <typename T, bool kChannelsFirst>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    DifferentiateRows(const __grid_constant__ Problem p,
+                      const __grid_constant__ Tables<Wide<T>> tables, int team, Wide<T>* partials) {
+  using A = Wide<T>;
+  A sums[4] = {};
+  const auto add = [&](Box::Kind kind, auto make_bin, auto pooled, int64_t place) {
+    if (kind != Box::kRegular) return;
+    const auto bin = make_bin();
+    const auto dy = pooled.Load(place);
+    for (int32_t y = bin.rows.first; y < bin.rows.end; ++y) {
+      A line = 0, by_left = 0, by_right = 0;
+      for (int32_t x = bin.columns.first; x < bin.columns.end; ++x) {
+        const auto values = bin.map.Load(y * p.width + x);
+        A product = 0;
+        JAX_OPS_UNROLL
+        for (int c = 0; c < kPacket<T>; ++c) product = Fma(dy.at[c], values.at[c], product);
+        line = Fma(bin.across[x].value, product, line);
+        by_left = Fma(bin.across[x].by_low, product, by_left);
+        by_right = Fma(bin.across[x].by_high, product, by_right);
+      }
+      sums[0] = Fma(bin.down[y].value, by_left, sums[0]);
+      sums[1] = Fma(bin.down[y].by_low, line, sums[1]);
+      sums[2] = Fma(bin.down[y].value, by_right, sums[2]);
+      sums[3] = Fma(bin.down[y].by_high, line, sums[3]);
+    }
+  };
+  ForRowsOfBins<T, kChannelsFirst>(p, tables, team, add, [&](int64_t task) {
+    const bool writes = task < tables.boxes * tables.down.bins && ThreadIndex() % team == 0;
+    JAX_OPS_UNROLL
+    for (int edge = 0; edge < 4; ++edge) {
+      const A total = TeamSum(sums[edge], team);
+      if (writes) partials[4 * task + edge] = total;
+      sums[edge] = 0;
+    }
+  });
+}
+
+template <typename A>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    AddRows(const __grid_constant__ Problem p, const __grid_constant__ Tables<A> tables,
+            const A* partials) {
+  for (int64_t box = GridThread(); box < tables.boxes; box += GridThreads()) {
+    double sums[4] = {};
+    for (int64_t row = box * tables.down.bins; row < (box + 1) * tables.down.bins; ++row) {
+      JAX_OPS_UNROLL
+      for (int edge = 0; edge < 4; ++edge) sums[edge] += partials[4 * row + edge];
+    }
+    const int64_t row = p.members[box / p.boxes][kBoxGradient] + box % p.boxes * p.format.columns;
+    p.WriteBoxGradient(row, tables.extents[box].kind, sums);
+  }
+}
+
+// A warp covers `packet_lanes` packets of channels in adjacent pixels.
+struct SpreadPlan {
+  int packet_lanes;
+  int64_t packet_tiles, pixel_tiles, tasks;
+};
+
+// The warp tests 32 boxes at a time against its pixels, and visits those that touch, in order.
+template <typename T, bool kChannelsFirst>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    Spread(const __grid_constant__ Problem p, const __grid_constant__ Tables<Wide<T>> tables,
+           SpreadPlan plan) {
+  using Array = Channels<T, kChannelsFirst>;
+  const int pixel_lanes = kWarp / plan.packet_lanes;
+  const int64_t pixels = p.height * p.width;
+  for (int64_t task = GridThread() / kWarp; task < plan.tasks; task += GridThreads() / kWarp) {
+    const int64_t packet =
+        task % plan.packet_tiles * plan.packet_lanes + Lane() % plan.packet_lanes;
+    const int64_t tile = task / plan.packet_tiles, image = tile / plan.pixel_tiles;
+    const int64_t first = tile % plan.pixel_tiles * pixel_lanes;
+    const int64_t last = Least(first + pixel_lanes, pixels) - 1;
+    const int64_t pixel = first + Lane() / plan.packet_lanes, member = image / p.format.images;
+    const bool active = pixel <= last && packet * kPacket<T> < p.channels;
+    const int32_t y = pixel / p.width, x = pixel % p.width, own_image = image % p.format.images;
+    const Range rows = {int32_t(first / p.width), int32_t(last / p.width + 1)};
+    const Range columns = rows.end - rows.first > 1
+                              ? Range{0, int32_t(p.width)}
+                              : Range{int32_t(first % p.width), int32_t(last % p.width + 1)};
+    const int64_t pooled = p.members[member][kPooled];
+    const Extent* extents = tables.extents + member * p.boxes;
+
+    typename Array::Values total = {};
+    for (int64_t base = 0; base < p.boxes; base += kWarp) {
+      const Extent* mine = extents + base + Lane();
+      const bool touches = base + Lane() < p.boxes && mine->image == own_image &&
+                           mine->down.Meets(rows) && mine->across.Meets(columns);
+      for (uint32_t hits = Ballot(touches); hits && active; hits &= hits - 1) {
+        const int64_t index = base + LowestBit(hits), box = member * p.boxes + index;
+        if (!extents[index].down.Meets({y, y + 1}) || !extents[index].across.Meets({x, x + 1})) {
+          continue;
+        }
+        const Array dy(p.pooled, pooled + index * p.bins() * p.channels, p.bins(), p.channels,
+                       packet);
+        const Range down = tables.down.Bins(box, y), across = tables.across.Bins(box, x);
+        for (int32_t row = down.first; row < down.end; ++row) {
+          const Wide<T> weight = tables.down.Weights(box, row)[y].value;
+          for (int32_t column = across.first; column < across.end; ++column) {
+            AddScaled(total, weight * tables.across.Weights(box, column)[x].value,
+                      dy.Load(row * p.format.bins_across + column));
+          }
+        }
+      }
+    }
+    // A result is dense, so images follow each other through all members.
+    if (active) Array(p.x, image * p.image_size(), pixels, p.channels, packet).Store(pixel, total);
+  }
+}
+
+template <typename T, bool kChannelsFirst, Pass kPass>
+void LaunchPass(const Problem& p, Stream& stream) {
+  using A = Wide<T>;
+  const Tables<A> tables = MakeTables<A>(p, kPass == Pass::kBackward, stream);
+  const int64_t packets = CeilDiv(p.channels, kPacket<T>), rows = tables.boxes * tables.down.bins;
+  const int team = PowerOfTwo(CeilDiv(packets * tables.across.bins, 2), kThreads);
+  const Grid by_rows = {CeilDiv(rows * team, kThreads), kThreads, kTeamSumBytes};
+  if constexpr (kPass == Pass::kForward) {
+    Launch(stream, Pool<T, kChannelsFirst>, by_rows, p, tables, team);
+  } else if constexpr (kPass == Pass::kBoxBackward) {
+    A* partials = stream.Scratch<A>(4 * rows);
+    Launch(stream, DifferentiateRows<T, kChannelsFirst>, by_rows, p, tables, team, partials);
+    Launch(stream, AddRows<A>, GridFor(tables.boxes), p, tables, partials);
+  } else {
+    SpreadPlan plan;
+    plan.packet_lanes = kChannelsFirst ? 1 : PowerOfTwo(packets, kWarp);
+    plan.packet_tiles = CeilDiv(packets, plan.packet_lanes);
+    plan.pixel_tiles = CeilDiv(p.height * p.width, kWarp / plan.packet_lanes);
+    plan.tasks = p.members.size() * p.format.images * plan.pixel_tiles * plan.packet_tiles;
+    Launch(stream, Spread<T, kChannelsFirst>, GridFor(plan.tasks * kWarp), p, tables, plan);
+  }
+}
+
+template <Pass kPass>
+void Run(Call& call, Stream& stream) {
+  const Problem p = Parse(call, kPass);
+  WithFloatType(p.dtype, [&]<typename T>() {
+    p.channels_first ? LaunchPass<T, true, kPass>(p, stream)
+                     : LaunchPass<T, false, kPass>(p, stream);
+  });
+}
+
+const Registration<Stream> forward("prroi_forward", Run<Pass::kForward>);
+const Registration<Stream> backward("prroi_backward", Run<Pass::kBackward>);
+const Registration<Stream> box_backward("prroi_box_backward", Run<Pass::kBoxBackward>);
+
+}  // namespace
+}  // namespace jax_ops::prroi

@@ -1,0 +1,170 @@
+// Brings features into the form that the tiles copy, and adds up the parts of a split product.
+#pragma once
+
+#include "common/cuda/device.cuh"
+#include "sparse_conv/problem.h"
+
+namespace jax_ops::sparse_conv {
+
+// An element of an array of S, or of a narrower type if S is float.
+template <typename S>
+JAX_OPS_DEVICE S ReadAs(const void* data, DType dtype, int64_t index) {
+  if constexpr (std::is_same_v<S, float>) {
+    if (dtype == DType::kFloat16) return Widen(static_cast<const Float16*>(data)[index]);
+    if (dtype == DType::kBFloat16) return Widen(static_cast<const BFloat16*>(data)[index]);
+  }
+  return static_cast<const S*>(data)[index];
+}
+
+// Rows that are whole, aligned packets.
+template <typename S>
+struct Rows {
+  const S* data;
+  int32_t channels, pitch;
+
+  // `offset` is a member's, in the buffer as it was.
+  JAX_OPS_DEVICE const S* Of(int64_t offset) const {
+    return data + (pitch == channels ? offset : offset / channels * pitch);
+  }
+};
+
+template <typename S>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    PadRows(const void* from, DType dtype, int64_t rows, Rows<S> shape, S* to) {
+  for (Cursor at(GridThread(), GridThreads(), shape.pitch); at.row < rows; at.Advance()) {
+    to[at.row * shape.pitch + at.column] =
+        at.column < shape.channels ? ReadAs<S>(from, dtype, at.row * shape.channels + at.column)
+                                   : S{};
+  }
+}
+
+// Uses the buffer as it is if it can, and otherwise a padded or widened copy.
+template <typename S>
+Rows<S> AsRows(const void* data, DType dtype, int64_t size, int64_t channels, Stream& stream) {
+  Require(channels < 1 << 24, "on CUDA, there must be fewer than 2^24 channels");
+  Rows<S> rows = {static_cast<const S*>(data), int32_t(channels),
+                  int32_t(RoundUp(channels, kPacket<S>))};
+  if (size == 0) return rows;
+  if (rows.pitch == channels && SizeOf(dtype) == sizeof(S)) {
+    Require(reinterpret_cast<uintptr_t>(data) % 16 == 0, "features must be aligned to 16 bytes");
+    return rows;
+  }
+  const int64_t count = size / channels;
+  S* copy = stream.Scratch<S>(count * rows.pitch);
+  Launch(stream, PadRows<S>, GridFor(count * rows.pitch), data, dtype, count, rows, copy);
+  rows.data = copy;
+  return rows;
+}
+
+// A dense result of (members, rows, columns), or the parts of it as (members, splits, ...).
+template <typename A>
+struct Output {
+  static constexpr int kGroup = kPacket<A>;
+
+  void* data;
+  DType dtype;
+  int64_t rows, columns, splits;
+  A* parts;  // Used if there are several splits.
+
+  // Writes the group of a split's sums from `column` on.
+  JAX_OPS_DEVICE void Write(const Problem& p, int64_t member, int64_t split, int64_t row,
+                            int64_t column, const Packet<A>& sums) const {
+    if (splits == 1) return Finish(p, member, row, column, sums);
+    StorePacket(Part(member, split, row, column), sums, WindowOf<kGroup>(column, columns));
+  }
+
+  JAX_OPS_DEVICE A* Part(int64_t member, int64_t split, int64_t row, int64_t column) const {
+    return parts + ((member * splits + split) * rows + row) * columns + column;
+  }
+
+  // Adds the bias and rounds.
+  JAX_OPS_DEVICE void Finish(const Problem& p, int64_t member, int64_t row, int64_t column,
+                             Packet<A> sums) const {
+    const Window window = WindowOf<kGroup>(column, columns);
+    if (p.bias) {
+      const auto offsets = p.members[member];
+      if (p.biased[offsets[kBiased] + row]) {
+        const A* bias = static_cast<const A*>(p.bias) + offsets[kBias] + column;
+        const Packet<A> added = LoadPacket(bias, window);
+        JAX_OPS_UNROLL
+        for (int index = 0; index < kGroup; ++index) sums.at[index] += added.at[index];
+      }
+    }
+    const int64_t at = (member * rows + row) * columns + column;
+    if constexpr (std::is_same_v<A, float>) {
+      if (dtype == DType::kFloat16) return Store<Float16>(at, sums, window);
+      if (dtype == DType::kBFloat16) return Store<BFloat16>(at, sums, window);
+    }
+    Store<A>(at, sums, window);
+  }
+
+  template <typename T>
+  JAX_OPS_DEVICE void Store(int64_t at, const Packet<A>& sums, Window window) const {
+    Packet<T, kGroup> rounded;
+    JAX_OPS_UNROLL
+    for (int index = 0; index < kGroup; ++index) rounded.at[index] = Narrow<T>(sums.at[index]);
+    StorePacket(static_cast<T*>(data) + at, rounded, window);
+  }
+};
+
+template <typename A>
+Output<A> MakeOutput(const Problem& p, void* data, DType dtype, int64_t rows, int64_t columns,
+                     int64_t splits, Stream& stream) {
+  A* parts = stream.Scratch<A>(splits > 1 ? p.members.size() * splits * rows * columns : 0);
+  return {data, dtype, rows, columns, splits, parts};
+}
+
+template <typename A>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    AddSplits(const __grid_constant__ Problem p, const __grid_constant__ Output<A> out) {
+  const int64_t rows = p.members.size() * out.rows, groups = CeilDiv(out.columns, kPacket<A>);
+  for (Cursor at(GridThread(), GridThreads(), groups); at.row < rows; at.Advance()) {
+    const int64_t member = at.row / out.rows, row = at.row % out.rows;
+    const int64_t column = at.column * kPacket<A>;
+    Packet<A> sums = {};
+    for (int64_t split = 0; split < out.splits; ++split) {
+      const Packet<A> part = LoadPacket<A>(out.Part(member, split, row, column),
+                                           WindowOf<kPacket<A>>(column, out.columns));
+      JAX_OPS_UNROLL
+      for (int index = 0; index < kPacket<A>; ++index) sums.at[index] += part.at[index];
+    }
+    out.Finish(p, member, row, column, sums);
+  }
+}
+
+template <typename A>
+void FinishSplits(const Problem& p, const Output<A>& out, Stream& stream) {
+  const int64_t groups = p.members.size() * out.rows * CeilDiv(out.columns, kPacket<A>);
+  if (out.splits > 1) Launch(stream, AddSplits<A>, GridFor(groups), p, out);
+}
+
+// The shared memory that each warp of WriteTile needs, in elements.
+template <int kAcross>
+constexpr int kStagingSize = 16 * (8 * kAcross + 8);
+
+// Passes a warp's sums through shared memory, so that whole rows go out together. Calls
+// write(row, column, group) for the whole tile.
+template <typename A, int kDown, int kAcross, typename Tile, typename Write>
+JAX_OPS_DEVICE void WriteTile(const Tile& tile, Write write) {
+  constexpr int kPitch = kStagingSize<kAcross> / 16, kGroups = 8 * kAcross / kPacket<A>;
+  A* staging = reinterpret_cast<A*>(SharedMemory()) + Warp() * kStagingSize<kAcross>;
+  JAX_OPS_UNROLL
+  for (int m = 0; m < kDown; ++m) {
+    JAX_OPS_UNROLL
+    for (int n = 0; n < kAcross; ++n) {
+      JAX_OPS_UNROLL
+      for (int part = 0; part < 4; ++part) {
+        staging[Tile::Row(0, part) * kPitch + Tile::Column(n, part)] = tile.sums[m][n][part];
+      }
+    }
+    SyncWarp();
+    JAX_OPS_NO_UNROLL
+    for (int item = Lane(); item < 16 * kGroups; item += kWarp) {
+      const int row = item / kGroups, column = item % kGroups * kPacket<A>;
+      write(16 * m + row, column, LoadAligned<Packet<A>>(staging + row * kPitch + column));
+    }
+    SyncWarp();
+  }
+}
+
+}  // namespace jax_ops::sparse_conv

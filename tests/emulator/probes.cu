@@ -1,0 +1,78 @@
+// Kernels that test the emulator itself: planted faults, and bare matrix instructions.
+#include "common/cuda/device.cuh"
+
+namespace jax_ops {
+namespace {
+
+// In the order of FAULTS in test_emulator.py.
+enum Fault {
+  kNone,
+  kMissingBarrier,
+  kMissingWait,
+  kUnwrittenResult,
+  kMisalignedLoad,
+  kDivergentBarrier,
+  kDivergentShuffle,
+  kTooMuchSharedMemory,
+  kSharedOverrun,
+  kGlobalOverrun,
+};
+
+// Reverses kThreads packets through shared memory.
+__global__ void Reverse(const float* x, float* y, Fault fault) {
+  const int own = 4 * ThreadIndex(), other = 4 * (kThreads - 1 - ThreadIndex());
+  const bool last = other == 0;
+  float* shared = reinterpret_cast<float*>(SharedMemory());
+  CopyAsync(shared + own, x + own, true);
+  CommitCopies();
+  if (fault != kMissingWait) WaitForCopies<0>();
+  if (fault == kDivergentShuffle && last) ShuffleXor(0, 1);
+  if (fault != kMissingBarrier && !(fault == kDivergentBarrier && last)) SyncBlock();
+  if (fault == kSharedOverrun && last) shared[own + 4] = 0;
+  const auto packet =
+      LoadAligned<Packet<float>>(shared + other + (fault == kMisalignedLoad && last));
+  if (fault != kUnwrittenResult || !last) StoreAligned(y + own, packet);
+  if (fault == kGlobalOverrun && last) y[own + 4] = 0;
+  WaitForCopies<0>();
+}
+
+void RunReverse(Call& call, Stream& stream) {
+  const float* x = call.NextOperand("x").OfShape({kThreads, 4}).As<float>();
+  float* y = call.NextResult("y").OfShape({kThreads, 4}).As<float>();
+  const Fault fault = Fault(call.attributes().Int("choice"));
+  const int shared_bytes = fault == kTooMuchSharedMemory ? 100 * 1024 : 16 * kThreads;
+  Launch(stream, Reverse, {1, kThreads, shared_bytes}, x, y, fault);
+}
+
+// Each lane has a's four registers, and then b's two.
+template <typename S>
+__global__ void Multiply(const uint32_t* in, uint32_t* out) {
+  const uint32_t* own = in + 8 * Lane();
+  float c[4] = {};
+  Mma<S>(c, {own[0], own[1], own[2], own[3]}, own[4], own[5]);
+  StoreAligned(out + 4 * Lane(), c);
+}
+
+// Each lane points at its own first 16 bytes.
+template <bool kTransposed>
+__global__ void LoadRows(const uint32_t* in, uint32_t* out) {
+  std::byte* row = SharedMemory() + 16 * Lane();
+  memcpy(row, in + 8 * Lane(), 16);
+  uint32_t registers[4];
+  LoadMatrices<kTransposed>(registers, row);
+  StoreAligned(out + 4 * Lane(), registers);
+}
+
+void RunInstruction(Call& call, Stream& stream) {
+  const uint32_t* in = call.NextOperand("in").OfShape({kWarp, 8}).As<uint32_t>();
+  uint32_t* out = call.NextResult("out").OfShape({kWarp, 4}).As<uint32_t>();
+  const std::vector<void (*)(const uint32_t*, uint32_t*)> kernels = {
+      &Multiply<Float16>, &Multiply<BFloat16>, &Multiply<float>, &LoadRows<false>, &LoadRows<true>};
+  Launch(stream, kernels.at(call.attributes().Int("choice")), {1, kWarp, 16 * kWarp}, in, out);
+}
+
+const Registration<Stream> reverse("probe_reverse", RunReverse);
+const Registration<Stream> instruction("probe_instruction", RunInstruction);
+
+}  // namespace
+}  // namespace jax_ops

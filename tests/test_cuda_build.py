@@ -1,0 +1,76 @@
+"""What nvcc made of the kernels. `make test` keeps the PTX, and fails if ptxas reports a spill."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from jax_ops._ffi import backends
+from support import BUILD
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+SIXTEEN_BYTES = r"\.global\S*\.(v4\.[buf]32|v2\.[buf]64)"
+WIDE_LOAD, WIDE_STORE = "ld" + SIXTEEN_BYTES, "st" + SIXTEEN_BYTES
+GATHER = r"cp\.async\.cg\.shared\.global"
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def kernels(request):
+    """The PTX of each kernel, by its mangled name."""
+    paths = list(BUILD.glob(f"ptx/*/*.compute_{request.param}.ptx"))
+    assert paths, "run `make test-build`"
+    entries = [entry for path in paths for entry in path.read_text().split(".entry ")[1:]]
+    return {entry.split("(")[0]: entry for entry in entries}
+
+
+def test_the_module_loads_without_a_driver():
+    assert "cuda" in backends.BACKENDS
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "instructions"),
+    [
+        ("ByRuns", 24, [WIDE_LOAD, WIDE_STORE]),
+        ("ByColumns", 24, [WIDE_LOAD, WIDE_STORE]),
+        ("DropI[^b]", 4, [WIDE_LOAD, WIDE_STORE]),
+        (r"(Pool|Spread)I\w*Lb0E", 8, [WIDE_LOAD, WIDE_STORE]),
+        (r"DifferentiateRowsI\w*Lb0E", 4, [WIDE_LOAD]),
+        ("Convolve|SumWeightGradient", 24, [GATHER]),
+        (r"Convolve\w*8BFloat16", 3, [r"mma\S*m16n8k16\S*\.bf16\.bf16", "ldmatrix"]),
+        (r"Convolve\w*7Float16", 3, [r"mma\S*m16n8k16\S*\.f16\.f16", "ldmatrix"]),
+        (r"Convolve\w*IfLb0E", 3, [r"mma\S*m16n8k8\S*\.tf32\.tf32", "ldmatrix"]),
+        (r"SumWeightGradient\w*Float16", 6, [r"mma\S*m16n8k16", r"ldmatrix\S*\.trans"]),
+        (r"SumWeightGradient\w*IfLb0E", 3, [r"mma\S*m16n8k8\S*\.tf32\.tf32"]),
+    ],
+)
+def test_kernels_use_the_intended_instructions(kernels, name, count, instructions):
+    chosen = [code for mangled, code in kernels.items() if re.search(name, mangled)]
+    assert len(chosen) == count
+    for instruction in instructions:
+        assert all(re.search(instruction, code) for code in chosen), instruction
+
+
+def test_only_reversing_a_table_uses_atomics_and_those_are_on_integers(kernels):
+    found = {
+        ("FindHeads" in name, instruction)
+        for name, code in kernels.items()
+        for instruction in re.findall(r"\b(?:atom|red)\.\S+", code)
+    }
+    assert found and all(allowed and kind.endswith(".max.s32") for allowed, kind in found)
+
+
+def test_the_builds_flags_turn_a_spill_into_an_error(tmp_path):
+    flags = re.search(r"--Werror=all-warnings .*?-Xptxas=\S+", (BUILD / "build.ninja").read_text())
+    source = tmp_path / "spill.cu"
+    source.write_text("""
+__global__ void Spill(volatile float* data) {
+  float values[100];
+  _Pragma("unroll") for (int i = 0; i < 100; ++i) values[i] = data[i];
+  _Pragma("unroll") for (int i = 0; i < 100; ++i) data[99 - i] = values[i];
+}""")
+    command = ["nvcc", "-cubin", "-arch=sm_80", *flags[0].split(), source]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
+    squeezed = subprocess.run([*command, "-maxrregcount=32"], cwd=tmp_path, capture_output=True)
+    assert squeezed.returncode and b"spill" in squeezed.stdout + squeezed.stderr

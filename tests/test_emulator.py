@@ -1,0 +1,172 @@
+"""Runs the ops' tests on the emulated CUDA kernels, and tests the emulator itself."""
+
+import ast
+import importlib.metadata
+import math
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ops._ffi import backends
+from support import EMULATORS, assert_equal, register_emulator, run_python
+from tools.gpu_check import KERNELS_ONLY, OPS
+
+# In the order of Fault in probes.cu.
+FAULTS = [
+    "none",
+    "missing barrier",
+    "missing wait",
+    "unwritten result",
+    "misaligned load",
+    "divergent barrier",
+    "divergent shuffle",
+    "too much shared memory",
+    "shared overrun",
+    "global overrun",
+]
+PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
+
+
+def sanitized():
+    if not (preload := EMULATORS / "asan_preload.txt").exists():
+        pytest.skip("the emulator has an AddressSanitizer build only with GCC")
+    return {"LD_PRELOAD": preload.read_text().strip(), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def run_op_tests(op, *selection, module="_emulator", seed=0, **environment):
+    arguments = "-m", "pytest", "-q", "-s", f"tests/test_{op}.py", *selection, "-k", KERNELS_ONLY
+    run_python(*arguments, JAX_OPS_EMULATE=module, JAX_OPS_EMULATOR_SEED=str(seed), **environment)
+
+
+@pytest.mark.parametrize("op", OPS)
+class TestOps:
+    def test_everything(self, op):
+        run_op_tests(op)
+
+    def test_another_schedule(self, op):
+        run_op_tests(op, "-m", "numerics", seed=1)
+
+    def test_a_third_schedule_under_address_sanitizer(self, op):
+        run_op_tests(op, "-m", "numerics", module="_emulator_asan", seed=2, **sanitized())
+
+
+def test_the_emulator_stands_in_when_asked():
+    program = """
+import conftest, jax, jax_ops
+conftest.pytest_configure()
+print(jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)).lower(1.0).as_text())
+"""
+    output = run_python("-c", program, PYTHONPATH="tests", JAX_OPS_EMULATE="_emulator").stdout
+    assert "@jax_ops_emulated_lsq_forward" in output
+
+
+def test_every_cpu_kernel_has_a_cuda_namesake():
+    kernels = {name for name in register_emulator().module.handlers if not name.startswith("probe")}
+    for backend in backends.BACKENDS.values():
+        assert set(backend.module.handlers) == kernels
+
+
+def probe(name, choice, operand, shape, module="_emulator"):
+    register_emulator(module)
+    results = jax.ShapeDtypeStruct(shape, operand.dtype), jax.ShapeDtypeStruct((1,), np.uint8)
+    numbers = {"choice": choice, "batch_rank": 0, "moved_first": 0, "varies": [-1] * 3}
+    attributes = {key: np.int64(value) for key, value in numbers.items()}
+    call = jax.ffi.ffi_call(f"jax_ops_emulated_probe_{name}", results)
+    return np.asarray(call(jax.device_put(operand, jax.devices("cpu")[0]), **attributes)[0])
+
+
+def reverse(fault, module="_emulator"):
+    return probe("reverse", FAULTS.index(fault), PACKETS, PACKETS.shape, module)
+
+
+@pytest.mark.parametrize("fault", ["missing barrier", "missing wait", "unwritten result"])
+def test_a_planted_race_or_gap_shows_as_poison(fault, monkeypatch):
+    patterns = set()
+    for seed in range(4):
+        monkeypatch.setenv("JAX_OPS_EMULATOR_SEED", str(seed))
+        assert_equal(reverse("none"), PACKETS[::-1])
+        poisoned = np.isnan(reverse(fault))
+        assert poisoned.any()
+        patterns.add(poisoned.tobytes())
+    assert fault != "missing barrier" or len(patterns) > 1  # The seed changes the schedule.
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("misaligned load", "a misaligned access in block 0, thread 255"),
+        ("divergent barrier", "a barrier that only some threads reach"),
+        ("divergent shuffle", "a warp operation that only some lanes reach"),
+        ("too much shared memory", "a launch beyond the device's limits"),
+    ],
+)
+def test_a_planted_fault_is_an_error(fault, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        reverse(fault)
+
+
+@pytest.mark.parametrize("fault", ["none", "shared overrun", "global overrun"])
+def test_address_sanitizer_finds_a_planted_overrun(fault):
+    program = f"import test_emulator; test_emulator.reverse({fault!r}, '_emulator_asan')"
+    result = run_python("-c", program, check=False, PYTHONPATH="tests", **sanitized())
+    planted = fault != "none"
+    assert ("heap-buffer-overflow" in result.stderr) == bool(result.returncode) == planted
+
+
+def cute_layout(header, traits, member):
+    """From CuTe's source: the index that each (lane, value) of a layout maps to."""
+    try:
+        package = importlib.metadata.distribution("nvidia-cutlass")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs the package nvidia-cutlass")
+    folder = pathlib.Path(package.locate_file("cutlass_library/source/include/cute/atom"))
+    source = (folder / header).read_text()
+    parent, body = re.search(
+        rf"_Traits<{traits}>\s*(?::\s*\w+<(\w+)>)?\s*{{(.*?)}};", source, re.S
+    ).groups()
+    if not (found := re.search(rf"using {member}\s*=\s*(.*?);", body, re.S)):
+        return cute_layout(header, parent, member)
+    text = found[1]
+    if "<" not in text:
+        text = re.search(rf"using {text}\s*=\s*(.*?);", source, re.S)[1]
+    shape, stride = ast.literal_eval(re.sub(r"[A-Za-z_\s]", "", text).translate({60: "(", 62: ")"}))
+
+    def indices(shape, stride):
+        """The first mode changes fastest."""
+        extents, steps = jax.tree.leaves(shape), jax.tree.leaves(stride)
+        return np.dot(steps, np.unravel_index(np.arange(math.prod(extents)), extents, order="F"))
+
+    return indices(shape[0], stride[0])[:, None] + indices(shape[1], stride[1])[None]
+
+
+@pytest.mark.parametrize(
+    ("choice", "traits", "dtype", "depth"),
+    [
+        (0, "SM80_16x8x16_F32F16F16F32_TN", np.float16, 16),
+        (1, "SM80_16x8x16_F32BF16BF16F32_TN", jnp.bfloat16, 16),
+        (2, "SM80_16x8x8_F32TF32TF32F32_TN", np.float32, 8),
+    ],
+)
+def test_mma_has_cutes_fragment_layouts(choice, traits, dtype, depth, rng):
+    a, b = rng.integers(-50, 50, (16, depth)), rng.integers(-50, 50, (8, depth))
+    a_at, b_at, c_at = (cute_layout("mma_traits_sm80.hpp", traits, f"{x}Layout") for x in "ABC")
+    fragments = a.ravel("F")[a_at], b.ravel("F")[b_at], np.zeros(b_at.shape)
+    registers = np.concatenate(fragments, axis=1).astype(dtype).view(np.uint32)
+    found = probe("instruction", choice, registers, (32, 4)).view(np.float32)
+    assert_equal(found, (a @ b.T).ravel("F")[c_at])
+
+
+@pytest.mark.parametrize(("choice", "traits"), [(3, "SM75_U32x4_LDSM_N"), (4, "SM75_U16x8_LDSM_T")])
+def test_ldmatrix_has_cutes_layouts(choice, traits, rng):
+    bits = rng.integers(2, size=4096, dtype=np.uint8)
+
+    def registers(member):
+        layout = cute_layout("copy_traits_sm75.hpp", traits, member)
+        return np.packbits(bits[layout], axis=1, bitorder="little").view(np.uint32)
+
+    rows = np.pad(registers("SrcLayout"), ((0, 0), (0, 4)))
+    assert_equal(probe("instruction", choice, rows, (32, 4)), registers("DstLayout"))
