@@ -18,7 +18,7 @@ def heading(freed_memory_kept: bool, dtype: str, rounds: int) -> str:
     copy, product = measure_rates(dtype)
     return (
         f"jax {jax.__version__} on {device}.\n"
-        f"XLA copies {copy / 1e9:.0f} GB/s and multiplies matrices at {product / 1e9:.0f} GFLOP/s.\n"
+        f"XLA copies {copy / 1e9:.0f} GB/s, and multiplies at {product / 1e9:.0f} GFLOP/s.\n"
         f"Forward pass and all gradients in {dtype}. Medians of {rounds} rounds, in ms."
     )
 
