@@ -92,10 +92,14 @@ if(build_cuda)
     message(FATAL_ERROR "The CUDA kernels need nvcc 12 or later, and this is "
             "${CMAKE_CUDA_COMPILER_VERSION}. Set JAX_OPS_CUDA=OFF to build for the CPU alone.")
   endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # These do not know nvcc's flag.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
   add_library(cuda_kernels OBJECT ${CUDA_KERNELS})
   target_link_libraries(cuda_kernels PRIVATE settings)
-  # CMake knows nvcc's C++20 flag only from 3.25.2 on.
-  target_compile_options(cuda_kernels PRIVATE -std=c++20 --fmad=false)
+  target_compile_options(cuda_kernels PRIVATE --fmad=false)
   if(JAX_OPS_WERROR)
     # nvcc drops empty initialisers on the way to the host compiler, which would then miss them.
     target_compile_options(cuda_kernels PRIVATE --Werror=all-warnings
