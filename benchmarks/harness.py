@@ -34,23 +34,29 @@ class Contestant:
     same_result: bool = True  # False for a floor, or for dropout with another random stream.
     time_factor: float = 1.0  # For a floor that is a rate: the workload's size over its own.
     jit: bool = True
+    residuals: Callable[..., Any] | None = None  # What the forward pass saves, given `arguments`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     description: str
     contestants: Sequence[Contestant]  # Ours comes first.
+    timed: bool = True  # False to compile it, for its memory, and not run it.
 
 
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    """In seconds."""
+@dataclasses.dataclass
+class Measurement:
+    """Times are in seconds, and memory in units of the size of x."""
 
     contestant: Contestant
-    compile: float | None
-    median: float
-    fastest: float
-    slowest: float
+    compile: float | None = None
+    saved: float | None = None
+    temporaries: float | None = None
+    times: list[float] = dataclasses.field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times)
 
 
 def find_workloads() -> dict[str, Callable[[str], Workload]]:
@@ -66,15 +72,21 @@ def normal(seed: int, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
 def training_steps(
     op: Callable[..., jax.Array],
     plain: dict[str, Callable[..., jax.Array]],
-    parameters: Sequence[jax.Array],
+    parameters: Sequence[Any],
     constants: Sequence[Any] = (),
     same_result: bool = True,
 ) -> list[Contestant]:
     """`op(*parameters, *constants)`, its twin and its rivals, each with all its gradients."""
 
-    def step(function: Callable[..., jax.Array], dy: Any, parameters: Any, constants: Any) -> Any:
-        y, vjp = jax.vjp(lambda *moving: function(*moving, *constants), *parameters)
+    def forward(function: Callable[..., jax.Array], parameters: Any, constants: Any) -> Any:
+        return jax.vjp(lambda *moving: function(*moving, *constants), *parameters)
+
+    def step(function: Callable[..., jax.Array], dy: Any, *inputs: Any) -> Any:
+        y, vjp = forward(function, *inputs)
         return y, vjp(dy)
+
+    def residuals(function: Callable[..., jax.Array], dy: Any, *inputs: Any) -> Any:
+        return forward(function, *inputs)[1]
 
     arguments = (
         normal(99, jax.eval_shape(op, *parameters, *constants).shape, parameters[0].dtype),
@@ -86,7 +98,14 @@ def training_steps(
     entries = [("jax_ops", Role.OURS, op, True), ('implementation="xla"', Role.TWIN, twin, True)]
     entries += [(name, Role.PLAIN, function, same_result) for name, function in plain.items()]
     return [
-        Contestant(name, role, functools.partial(step, function), arguments, same)
+        Contestant(
+            name,
+            role,
+            functools.partial(step, function),
+            arguments,
+            same,
+            residuals=functools.partial(residuals, function),
+        )
         for name, role, function, same in entries
     ]
 
@@ -113,28 +132,35 @@ def measure_rates(dtype: DTypeLike) -> tuple[float, float]:
     return 1 / first.median, 1 / second.median
 
 
-def measure(workload: Workload, rounds: int) -> list[Timing]:
-    runs, compile_times, expected = [], [], None
-    for contestant in workload.contestants:
-        run, start = contestant.run, time.perf_counter()
-        if contestant.jit:
-            run = jax.jit(run).lower(*contestant.arguments).compile()
-        compile_times.append(time.perf_counter() - start if contestant.jit else None)
-        runs.append(functools.partial(run, *contestant.arguments))
-        result = jax.block_until_ready(runs[-1]())
-        if expected is None:
-            expected = result
-        elif contestant.same_result:
-            _check_agreement(contestant.name, result, expected)
+def measure(workload: Workload, rounds: int) -> list[Measurement]:
+    runs, measurements = zip(*map(_prepare, workload.contestants), strict=True)
+    if workload.timed:
+        expected = jax.block_until_ready(runs[0]())
+        for contestant, run in zip(workload.contestants[1:], runs[1:], strict=True):
+            result = jax.block_until_ready(run())
+            if contestant.same_result:
+                _check_agreement(contestant.name, result, expected)
+        # In turn, so that a slow spell of the machine falls on all alike.
+        for _ in range(rounds):
+            for run, measurement in zip(runs, measurements, strict=True):
+                measurement.times.append(_time(run) * measurement.contestant.time_factor)
+    return list(measurements)
 
-    # In turn, so that a slow spell of the machine falls on all alike.
-    samples = [[_time(run) for run in runs] for _ in range(rounds)]
-    timings = []
-    for index, contestant in enumerate(workload.contestants):
-        times = [sample[index] * contestant.time_factor for sample in samples]
-        spread = statistics.median(times), min(times), max(times)
-        timings.append(Timing(contestant, compile_times[index], *spread))
-    return timings
+
+def _prepare(contestant: Contestant) -> tuple[Callable[[], Any], Measurement]:
+    arguments, measurement = contestant.arguments, Measurement(contestant)
+    if not contestant.jit:
+        return functools.partial(contestant.run, *arguments), measurement
+    start = time.perf_counter()
+    compiled = jax.jit(contestant.run).lower(*arguments).compile()
+    measurement.compile = time.perf_counter() - start
+    if contestant.residuals:
+        _, (x, *_), _ = arguments
+        saved = jax.tree.leaves(jax.eval_shape(contestant.residuals, *arguments))
+        measurement.saved = sum(leaf.size * leaf.dtype.itemsize for leaf in saved) / x.nbytes
+        if analysis := compiled.memory_analysis():
+            measurement.temporaries = analysis.temp_size_in_bytes / x.nbytes
+    return functools.partial(compiled, *arguments), measurement
 
 
 def _time(run: Callable[[], Any]) -> float:
@@ -153,9 +179,9 @@ def _time(run: Callable[[], Any]) -> float:
 
 
 def _check_agreement(name: str, found: Any, expected: Any) -> None:
+    # Loose enough for TF32 or a rival's bfloat16 sums, and a few near-ties rounded otherwise.
+    bound = 5e-3 if jax.tree.leaves(expected)[0].dtype == np.float32 else 2e-2
     for theirs, ours in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        # Loose enough for TF32 or a rival's bfloat16 sums, and a few near-ties rounded otherwise.
-        bound = 5e-3 if ours.dtype == np.float32 else 2e-2
         theirs, ours = theirs.astype(np.float32), ours.astype(np.float32)
         error = float(jnp.linalg.norm((theirs - ours).ravel()) / jnp.linalg.norm(ours.ravel()))
         if not error < bound:

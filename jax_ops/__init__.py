@@ -1,10 +1,12 @@
-"""Native kernels for JAX: Precise RoI pooling, LSQ, dropout and octree convolution."""
+"""Native kernels for JAX: PrRoI pooling, LSQ, dropout, octree convolution and GroupNorm + SiLU."""
 
 from jax_ops import octree
 from jax_ops._dropout import dropout, dropout_mask, dropout_with_mask
 from jax_ops._ffi import export_checks
+from jax_ops._group_norm import group_norm_silu
 from jax_ops._lsq import lsq, lsq_init, lsq_quantize
 from jax_ops._prroi import prroi_pool
+from jax_ops._resblock import resblock, resblock_params_from_torch
 from jax_ops.octree import Octree, build_octree, octree_conv, octree_deconv, sparse_conv
 
 __all__ = [
@@ -14,6 +16,7 @@ __all__ = [
     "dropout_mask",
     "dropout_with_mask",
     "export_checks",
+    "group_norm_silu",
     "lsq",
     "lsq_init",
     "lsq_quantize",
@@ -21,5 +24,7 @@ __all__ = [
     "octree_conv",
     "octree_deconv",
     "prroi_pool",
+    "resblock",
+    "resblock_params_from_torch",
     "sparse_conv",
 ]

@@ -26,6 +26,10 @@ class Case:
     differentiable: tuple[int, ...]  # The arguments that those gradients belong to.
     kernels: tuple[str, ...] = ()  # What a forward and backward pass calls.
     shardable: int = 0  # How many leading axes of the data may be sharded.
+    # For an op that is a chain of kernels: how many times half-precision values are rounded.
+    roundings: int = 1
+    # XLA cannot shard the grouped convolution that gives each member's gradient of a shared kernel.
+    gathers_under_vmap: bool = False
 
     def function(self, implementation):
         return functools.partial(self.op, implementation=implementation)
@@ -54,7 +58,12 @@ class Case:
         dtypes = [inputs[0].dtype] + [inputs[1 + index].dtype for index in self.differentiable]
         assert [array.dtype for array in found] == dtypes
         for array, wanted in zip(found, expected, strict=True):
-            assert_close(array, wanted)
+            assert_close(array, wanted, self.tolerance(inputs[0].dtype))
+
+    def tolerance(self, dtype):
+        if self.roundings == 1 or dtype.itemsize > 2:
+            return None
+        return self.roundings * float(jnp.finfo(dtype).eps) / 2
 
     def batch(self, rng, mapped, size=3):
         """Stacked samples that share the arguments not in `mapped`."""
@@ -134,7 +143,8 @@ class Contract:
             ):
                 assert_equal(array, again)
                 # Both sides sum in float32, and in half precision both round.
-                assert_close(array, expected, 1e-4 if array.dtype == np.float32 else 2**-8)
+                own = 1e-4 if array.dtype == np.float32 else 2**-8
+                assert_close(array, expected, large.tolerance(dtype) or own)
 
     def test_edges_on_the_twin(self, edge, rng):
         inputs, expected = edge.sample(rng)
@@ -280,7 +290,7 @@ class Contract:
             compiled = jax.jit(run).lower(*inputs).compile()
             case.check(compiled(*inputs), case.summed(expected, [0]), inputs)
         # A result that the mesh does not divide is gathered on its way out of the program.
-        assert size % 4 or "all-gather" not in compiled.as_text()
+        assert size % 4 or case.gathers_under_vmap or "all-gather" not in compiled.as_text()
 
     @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
     def test_data_sharded_along_any_axis(self, case, kind, rng):

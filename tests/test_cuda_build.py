@@ -37,6 +37,8 @@ def test_the_module_loads_without_a_driver():
         ("DropI[^b]", 4, [WIDE_LOAD, WIDE_STORE]),
         (r"(Pool|Spread)I\w*Lb0E", 8, [WIDE_LOAD, WIDE_STORE]),
         (r"DifferentiateRowsI\w*Lb0E", 4, [WIDE_LOAD]),
+        ("SweepI", 16, [WIDE_LOAD]),
+        (r"SweepI\w*WorkE[13]E", 8, [WIDE_STORE]),
         ("Convolve|SumWeightGradient", 24, [GATHER]),
         (r"Convolve\w*8BFloat16", 3, [r"mma\S*m16n8k16\S*\.bf16\.bf16", "ldmatrix"]),
         (r"Convolve\w*7Float16", 3, [r"mma\S*m16n8k16\S*\.f16\.f16", "ldmatrix"]),

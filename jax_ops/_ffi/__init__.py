@@ -2,6 +2,6 @@
 
 from jax_ops._ffi.backends import export_checks
 from jax_ops._ffi.kernel import Kernel, Options
-from jax_ops._ffi.op import differentiable, jit_op
+from jax_ops._ffi.op import differentiable, jit_op, keep_whole
 
-__all__ = ["Kernel", "Options", "differentiable", "export_checks", "jit_op"]
+__all__ = ["Kernel", "Options", "differentiable", "export_checks", "jit_op", "keep_whole"]

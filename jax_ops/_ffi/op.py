@@ -53,6 +53,16 @@ def differentiable(
     return function
 
 
+def keep_whole(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Stops XLA from sharding `x` along these axes, where the mesh is known."""
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(x).sharding.mesh if mesh.empty else mesh
+    if not mesh.auto_axes:
+        return x
+    spec = jax.P(*(None if axis in axes else jax.P.UNCONSTRAINED for axis in range(x.ndim)))
+    return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
+
+
 def _vary_together(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     """Under `shard_map`, the transpose of this cast sums a replicated parameter's gradient."""
 

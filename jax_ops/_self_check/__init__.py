@@ -15,7 +15,7 @@ from jax_ops._ffi.backends import BACKENDS
 
 # Of the largest value. Plain JAX's own float32 sums are the larger part of the difference.
 _TOLERANCE = 1e-4
-_ROW = "{:<13}{:<10}{:<18}{:>9}{:>10}{:>11}{:>10}  {}"
+_ROW = "{:<17}{:<10}{:<18}{:>9}{:>10}{:>11}{:>10}  {}"
 
 
 @dataclasses.dataclass(frozen=True)

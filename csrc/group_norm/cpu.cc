@@ -1,0 +1,226 @@
+// GroupNorm + SiLU on the CPU. Vectors run across all channels, whatever the groups, and a task is
+// a chunk of one sample's positions.
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "common/cpu/memory.h"
+#include "common/cpu/scratch.h"
+#include "common/registry.h"
+#include "group_norm/cpu_band.h"
+#include "group_norm/mathematics.h"
+
+namespace jax_ops::group_norm {
+namespace {
+
+template <typename T>
+class Normaliser {
+ public:
+  Normaliser(const Problem& problem, Workers& workers)
+      : p_(problem),
+        workers_(workers),
+        members_(problem.members.size()),
+        chunk_rows_(std::clamp<int64_t>(32768 / problem.channels, 32, 256)),
+        chunks_(CeilDiv(problem.positions, chunk_rows_)),
+        pitch_(RoundUp(problem.channels, kLanes<A>)) {}
+
+  void Measure() {
+    partials_.Reserve(members_ * chunks_ * 2 * pitch_);
+    Sweep<true>(0.15, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
+      AddMoments(sums, at.Here(at.chunk.x), at.Shared(at.chunk.x));
+    });
+    ForSamples([&](int64_t sample, const Member& member, std::vector<Sums<double>>& totals) {
+      std::vector<A> pivots(2 * pitch_);
+      WidenPadded(p_.Row<T>(kX, member), pivots.data(), p_.channels);
+      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+        WidenPadded(p_.Row<T>(kX, member, chunk * chunk_rows_), &pivots[pitch_], p_.channels);
+        const A* sums = Partials(sample, chunk);
+        const double count = RowsOf(chunk);
+        for (int64_t c = 0; c < p_.channels; ++c) {
+          MergeMoments(totals[c], {sums[c], sums[pitch_ + c]}, count,
+                       double{pivots[pitch_ + c]} - pivots[c]);
+        }
+      }
+      for (int64_t c = 0; c < p_.channels; ++c) {
+        totals[c] = CentreMoments(totals[c], p_.positions, pivots[c]);
+      }
+      for (int64_t group = 0; group < p_.groups; ++group) {
+        FinishStatistics<A>(p_, member, totals.data(), WholeGroup(group));
+      }
+    });
+  }
+
+  void Apply() {
+    Sweep<false>(0.4, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
+      at.Write(at.Constants().Output(at.Here(at.chunk.x)));
+    });
+  }
+
+  void Differentiate() {
+    // dx can hold dz between the sweeps, which saves a sigmoid, unless that would round it.
+    constexpr bool kKeepCotangent = std::is_same_v<T, A>;
+    partials_.Reserve(members_ * chunks_ * 2 * pitch_);
+    Sweep<true>(0.5, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
+      const auto channel = at.Constants();
+      const auto x = at.Here(at.chunk.x), dz = channel.Cotangent(x, at.Here(at.chunk.dy));
+      channel.AddGradients(sums, x, dz);
+      if constexpr (kKeepCotangent) at.Write(dz);
+    });
+    Scratch<A> corrections(members_ * 2 * p_.channels);
+    ForSamples([&](int64_t sample, const Member& member, std::vector<Sums<double>>& totals) {
+      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+        const A* sums = Partials(sample, chunk);
+        for (int64_t c = 0; c < p_.channels; ++c) {
+          totals[c].first += sums[c];
+          totals[c].second += sums[pitch_ + c];
+        }
+      }
+      for (int64_t group = 0; group < p_.groups; ++group) {
+        FinishGradients(p_, member, totals.data(), WholeGroup(group),
+                        &corrections[sample * 2 * p_.channels]);
+      }
+    });
+    Sweep<false>(0.5, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
+      const A* own = &corrections[at.chunk.sample * 2 * p_.channels];
+      const auto channel = at.Constants();
+      const auto x = at.Here(at.chunk.x);
+      const auto dz =
+          kKeepCotangent ? at.Here(at.chunk.out) : channel.Cotangent(x, at.Here(at.chunk.dy));
+      at.Write(channel.InputGradient(x, dz, {at.Shared(own), at.Shared(own + at.chunk.channels)}));
+    });
+  }
+
+ private:
+  using A = Wide<T>;
+
+  struct Chunk {
+    int64_t sample, channels;
+    const T *x, *dy;  // At its first row, as is `out`.
+    T* out;
+    Channel<const A*> constants;
+  };
+
+  // kCount adjacent vectors in one row of a chunk.
+  template <int kCount, typename Lanes>
+  struct Place {
+    using B = Band<A, kCount>;
+
+    const Chunk& chunk;
+    int64_t row_start, channel;
+    Lanes lanes;
+
+    JAX_OPS_INLINE B Shared(const auto* row) const {
+      return B::Of(
+          [&](int v) JAX_OPS_INLINE_LAMBDA { return Load(row + channel + v * kLanes<A>, lanes); });
+    }
+    JAX_OPS_INLINE B Here(const T* from) const { return Shared(from + row_start); }
+    JAX_OPS_INLINE void Put(auto* row, const B& band) const {
+      Unroll<kCount>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+        Store(row + channel + v * kLanes<A>, band.vectors[v], lanes);
+      });
+    }
+    JAX_OPS_INLINE void Write(const B& band) const { Put(chunk.out + row_start, band); }
+
+    JAX_OPS_INLINE Channel<B> Constants() const {
+      const auto& [centre, inverse_deviation, scale, bias] = chunk.constants;
+      return {Shared(centre), Shared(inverse_deviation), Shared(scale), Shared(bias)};
+    }
+  };
+
+  int64_t RowsOf(int64_t chunk) const {
+    return std::min(chunk_rows_, p_.positions - chunk * chunk_rows_);
+  }
+  A* Partials(int64_t sample, int64_t chunk) const {
+    return &partials_[(sample * chunks_ + chunk) * 2 * pitch_];
+  }
+  Share<std::identity> WholeGroup(int64_t group) const {
+    return {group * p_.group_width(), (group + 1) * p_.group_width(), 1, {}};
+  }
+
+  // Calls visit(place, sums) all over. `cost` is an element's, in nanoseconds.
+  template <bool kSums>
+  void Sweep(double cost, auto visit) {
+    const int64_t tasks = members_ * chunks_;
+    cost *= double(p_.positions) * p_.channels / chunks_;
+    workers_.ForRanges(tasks, cost, [&](int64_t begin, int64_t end, int) {
+      // The second sweep goes backwards, to start on what the first left in the cache.
+      for (int64_t task = begin; task < end; ++task) {
+        SweepChunk<kSums>(kSums ? task : tasks - 1 - task, visit);
+      }
+    });
+  }
+
+  template <bool kSums>
+  void SweepChunk(int64_t task, const auto& visit) const {
+    const int64_t sample = task / chunks_, first = task % chunks_ * chunk_rows_;
+    const int64_t pitch = pitch_, rows = RowsOf(task % chunks_);
+    const Member member = p_.members[sample];
+    const Chunk chunk = {sample,
+                         p_.channels,
+                         p_.Row<T>(kX, member, first),
+                         p_.Row<T>(kDy, member, first),
+                         p_.Row<T>(kOut, member, first),
+                         ReadChannel<A>(p_, member, [](const A* row) { return row; })};
+    A* partials = kSums ? Partials(sample, task % chunks_) : nullptr;
+    if constexpr (kSums) std::fill_n(partials, 2 * pitch, A(0));
+    const auto step = [&](const auto at) JAX_OPS_INLINE_LAMBDA {
+      Sums<typename decltype(at)::B> sums;
+      if constexpr (kSums) sums = {at.Shared(partials), at.Shared(partials + pitch)};
+      visit(at, sums);
+      if constexpr (kSums) at.Put(partials, sums.first), at.Put(partials + pitch, sums.second);
+    };
+    constexpr int kBand = 4;
+    const int64_t whole = chunk.channels - chunk.channels % (kBand * kLanes<A>);
+    for (int64_t start = 0; start < rows * chunk.channels; start += chunk.channels) {
+      for (int64_t c = 0; c < whole; c += kBand * kLanes<A>) {
+        step(Place<kBand, AllLanes>{chunk, start, c, {}});
+      }
+      ForVectors<A>(chunk.channels - whole, [&](int64_t c, auto lanes) JAX_OPS_INLINE_LAMBDA {
+        step(Place<1, decltype(lanes)>{chunk, start, whole + c, lanes});
+      });
+    }
+  }
+
+  // Calls finish(sample, member, totals) with a zero total for each channel.
+  void ForSamples(auto finish) {
+    workers_.ForRanges(members_, (chunks_ + 20) * p_.channels,
+                       [&](int64_t begin, int64_t end, int) {
+                         std::vector<Sums<double>> totals;
+                         for (int64_t sample = begin; sample < end; ++sample) {
+                           totals.assign(p_.channels, {});
+                           finish(sample, p_.members[sample], totals);
+                         }
+                       });
+  }
+
+  const Problem& p_;
+  Workers& workers_;
+  const int64_t members_, chunk_rows_, chunks_, pitch_;
+  Scratch<A> partials_;  // (samples, chunks, 2, pitch)
+};
+
+template <Pass kPass>
+void Run(Call& call, Workers& workers) {
+  const Problem p = Parse(call, kPass);
+  WithFloatType(p.dtype, [&]<typename T>() {
+    if (p.members.size() * p.positions * p.channels == 0) {
+      const auto [data, size] = p.SmallResult<Wide<T>>(kPass);
+      std::fill_n(data, size, 0);
+      return;
+    }
+    Normaliser<T> normaliser(p, workers);
+    if constexpr (kPass == Pass::kForward) normaliser.Measure();
+    if constexpr (kPass == Pass::kBackward) {
+      normaliser.Differentiate();
+    } else {
+      normaliser.Apply();
+    }
+  });
+}
+
+const Registration<Workers> forward("group_norm_forward", Run<Pass::kForward>);
+const Registration<Workers> recompute("group_norm_recompute", Run<Pass::kRecompute>);
+const Registration<Workers> backward("group_norm_backward", Run<Pass::kBackward>);
+
+}  // namespace
+}  // namespace jax_ops::group_norm

@@ -1,0 +1,263 @@
+"""The residual block of diffusion UNets and VAEs, which saves two activations for its gradient."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_ops import _ffi, _group_norm
+from jax_ops._checks import AnyArray, Checks, wide_dtype
+
+Params = dict[str, dict[str, Any]]
+
+# Each layer's arrays, beside "bias". The last two layers are optional.
+_WEIGHT_NAMES = {
+    "norm1": "scale",
+    "conv1": "kernel",
+    "norm2": "scale",
+    "conv2": "kernel",
+    "conv_shortcut": "kernel",
+    "time_emb_proj": "kernel",
+}
+_OPTIONAL = ("conv_shortcut", "time_emb_proj")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(_group_norm.Options):
+    precision: jax.lax.PrecisionLike
+
+
+def resblock(
+    x: ArrayLike,
+    params: Mapping[str, Mapping[str, ArrayLike]],
+    temb: ArrayLike | None = None,
+    *,
+    epsilon: float,
+    num_groups: int = 32,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: str = "auto",
+) -> jax.Array:
+    """diffusers' `ResnetBlock2D`: twice GroupNorm, SiLU and a convolution, plus the input.
+
+    The backward pass keeps only `x`, the first convolution's output and the statistics, and repeats
+    no convolution.
+
+    Args:
+        x: `(N, H, W, Cin)`.
+        params: Maps "norm1" and "norm2" to `{"scale", "bias"}`, and "conv1", "conv2" and, if
+            wanted, "conv_shortcut" (all HWIO) and "time_emb_proj" (`(T, C)`) to
+            `{"kernel", "bias"}`.
+        temb: `(N, T)`. `time_emb_proj(silu(temb))` is added after the first convolution.
+        epsilon: Of both norms. Stable Diffusion's UNet uses 1e-5, and its VAE 1e-6.
+        num_groups: Of both norms.
+        precision: Of the convolutions, as in `jax.lax`. They run in the dtype of `x`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(N, H, W, Cout)`, in the dtype of `x`.
+    """
+    check = Checks("resblock")
+    x = check.floats("x", x)
+    check.shape("x", x, "N", "H", "W", "C")
+    if not isinstance(params, Mapping) or not all(isinstance(v, Mapping) for v in params.values()):
+        check.refuse(
+            "params", "map each layer to a mapping of arrays", repr(params)[:80], TypeError
+        )
+    entries = {(layer, name): v for layer, arrays in params.items() for name, v in arrays.items()}
+    layers = _parse_layers(check, entries, x.shape[3], _OURS)
+    if temb is not None:
+        temb = check.floats("temb", temb)
+        if "time_emb_proj" not in layers:
+            check.refuse("params", "have time_emb_proj when temb is given", list(layers))
+        features = layers["time_emb_proj"]["kernel"].shape[0]
+        check.shape("temb", temb, x.shape[0], features, why="for x and time_emb_proj")
+    channels = x.shape[3], layers["norm2"]["scale"].shape[0]
+    options = _Options(
+        check.implementation(implementation),
+        _group_norm.parse_groups(check, num_groups, *channels),
+        _group_norm.parse_epsilon(check, epsilon),
+        check.precision(precision),
+    )
+    return _resblock(x, layers, temb, options=options)
+
+
+def resblock_params_from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Params:
+    """The `params` of `resblock`, from the arrays of a diffusers `ResnetBlock2D`.
+
+    Args:
+        state_dict: Any mapping of names to arrays or tensors.
+        prefix: The block's name in a larger model, such as "down_blocks.0.resnets.1". Entries
+            outside it are ignored. One inside that is missing, left over or misshapen is an error.
+    """
+    check = Checks("resblock_params_from_torch")
+    if not isinstance(state_dict, Mapping):
+        check.refuse("state_dict", "be a mapping", type(state_dict).__name__, TypeError)
+    if not isinstance(prefix, str):
+        check.refuse("prefix", "be a str", repr(prefix), TypeError)
+    prefix = prefix.removesuffix(".") + "." if prefix else ""
+    entries = {}
+    for key in (key for key in state_dict if key.startswith(prefix)):
+        layer, _, name = key.removeprefix(prefix).rpartition(".")
+        entries[layer, name] = _from_tensor(state_dict[key])
+    layers = _parse_layers(check, entries, "Cin", _Format(prefix, torch=True))
+    return jax.tree.map(jnp.asarray, layers)
+
+
+def _from_tensor(value: Any) -> Any:
+    """NumPy refuses a torch tensor that needs a gradient, is on a GPU, or is bfloat16."""
+    if not hasattr(value, "detach"):
+        return value
+    value = value.detach().cpu()
+    if "bfloat16" in str(value.dtype):
+        return np.asarray(value.float()).astype(jnp.bfloat16)
+    return np.asarray(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Format:
+    """How a source names its entries and orders their axes."""
+
+    prefix: str
+    torch: bool
+
+    def key(self, layer: str, name: str) -> tuple[str, str]:
+        return layer, "weight" if self.torch and name != "bias" else name
+
+    def label(self, layer: str, name: str) -> str:
+        if self.torch:
+            return self.prefix + f"{layer}.{name}".removeprefix(".")
+        return f"params[{layer!r}][{name!r}]"
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        """For each of its axes, which of ours that is."""
+        return {4: (3, 2, 0, 1), 2: (1, 0), 1: (0,)}[rank] if self.torch else tuple(range(rank))
+
+
+_OURS = _Format("", torch=False)
+
+
+def _abridged(labels: list[str]) -> str:
+    """A wrong prefix leaves a whole model over."""
+    return ", ".join(labels[:12]) + (f" and {len(labels) - 12} more" if len(labels) > 12 else "")
+
+
+def _parse_layers(
+    check: Checks, entries: dict[tuple[str, str], Any], in_channels: int | str, source: _Format
+) -> Params:
+    """Checks that the entries make one block, and returns them in our format."""
+    present = {layer for layer, _ in entries}
+    names = [layer for layer in _WEIGHT_NAMES if layer in present or layer not in _OPTIONAL]
+    wanted = [source.key(layer, name) for layer in names for name in (_WEIGHT_NAMES[layer], "bias")]
+    faults = {
+        "missing": [source.label(*key) for key in wanted if key not in entries],
+        "left over": [source.label(*key) for key in entries if key not in wanted],
+    }
+    if lists := [f"{kind}: {_abridged(labels)}" for kind, labels in faults.items() if labels]:
+        raise ValueError(f"{check.op}: the entries must be those of one block; {'; '.join(lists)}")
+
+    layers: Params = {layer: {} for layer in names}
+
+    def take(layer: str, *shape: int | str) -> AnyArray:
+        """Takes a layer's weight, and its bias, which has the weight's last axis."""
+        for name in (_WEIGHT_NAMES[layer], "bias"):
+            key, axes = source.key(layer, name), source.axes(len(shape))
+            array = check.floats(source.label(*key), entries[key])
+            check.shape(source.label(*key), array, *(shape[axis] for axis in axes))
+            layers[layer][name] = array.transpose(np.argsort(axes)) if source.torch else array
+            shape = layers[layer][name].shape[-1:]
+        return layers[layer]["bias"]
+
+    first = len(take("norm1", in_channels))
+    middle = len(take("conv1", "KH", "KW", first, "C"))
+    take("norm2", middle)
+    # Without a shortcut convolution, the input itself is added.
+    last = len(take("conv2", "KH", "KW", middle, "Cout" if "conv_shortcut" in layers else first))
+    if "conv_shortcut" in layers:
+        take("conv_shortcut", "KH", "KW", first, last)
+    if "time_emb_proj" in layers:
+        take("time_emb_proj", "T", middle)
+    return layers
+
+
+@_ffi.jit_op(lambda *_: 1)
+def _resblock(x: jax.Array, params: Params, temb: jax.Array | None, options: _Options) -> jax.Array:
+    wide = wide_dtype(x.dtype)
+    run = _plain_half if options.implementation == "xla" else _native_half
+
+    def half(x: jax.Array, norm: Any, shift: jax.Array | None, conv: Any) -> jax.Array:
+        parameters = _group_norm.align(x, norm["scale"], norm["bias"], shift)
+        return run(x, *parameters, conv["kernel"], options)
+
+    def bias(layer: str) -> jax.Array:
+        return params[layer]["bias"].astype(wide)[None]
+
+    # The second norm adds the first convolution's bias, with the time embedding.
+    shift = bias("conv1")
+    if temb is not None:
+        kernel = params["time_emb_proj"]["kernel"].astype(wide)
+        shift += bias("time_emb_proj")
+        shift += jnp.dot(jax.nn.silu(temb.astype(wide)), kernel, precision=options.precision)
+    hidden = half(x, params["norm1"], None, params["conv1"])
+    y, offset = half(hidden, params["norm2"], shift, params["conv2"]), bias("conv2")
+    if "conv_shortcut" in params:
+        x = _convolve(x, params["conv_shortcut"]["kernel"], options)
+        offset += bias("conv_shortcut")
+    return _computed_once((y.astype(wide) + x.astype(wide) + offset[:, None, None]).astype(x.dtype))
+
+
+@jax.custom_jvp
+def _computed_once(y: jax.Array) -> jax.Array:
+    """The identity, but too costly for XLA to repeat in each consumer.
+
+    XLA on the CPU would repeat a sum, barrier or not, and so keep the terms of every earlier block.
+    """
+    return y / jnp.where(jnp.isnan(y), y, 1)
+
+
+_computed_once.defjvp(lambda primals, tangents: (_computed_once(*primals), tangents[0]))
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, options: _Options) -> jax.Array:
+    # XLA can count the kernel's gradient twice if height or width is sharded. The norms need them
+    # whole in any case.
+    y = jax.lax.conv_general_dilated(
+        _ffi.keep_whole(x, (1, 2)),
+        kernel.astype(x.dtype),
+        (1, 1),
+        "SAME",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=options.precision,
+    )
+    return _ffi.keep_whole(y, (1, 2))
+
+
+# Half a block: GroupNorm, SiLU and a convolution without its bias.
+
+
+def _plain_half(
+    x: jax.Array, scale: Any, bias: Any, shift: Any, kernel: jax.Array, options: _Options
+) -> jax.Array:
+    return _convolve(_group_norm.plain(x, scale, bias, shift, options), kernel, options)
+
+
+def _half_forward(
+    x: jax.Array, scale: Any, bias: Any, shift: Any, kernel: jax.Array, options: _Options
+) -> tuple[jax.Array, tuple[Any, jax.Array]]:
+    activated, saved = _group_norm.native_forward(x, scale, bias, shift, options)
+    return _convolve(activated, kernel, options), (saved, kernel)
+
+
+def _half_backward(options: _Options, residuals: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
+    saved, kernel = residuals
+    activated = _group_norm.native_recompute(options, saved, after=dy)
+    # Transposing, unlike jax.vjp, runs no forward convolution.
+    (dkernel,) = jax.linear_transpose(lambda k: _convolve(activated, k, options), kernel)(dy)
+    (dactivated,) = jax.linear_transpose(lambda a: _convolve(a, kernel, options), activated)(dy)
+    return *_group_norm.native_backward(options, saved, dactivated), dkernel
+
+
+_native_half = _ffi.differentiable(_half_forward, _half_backward)

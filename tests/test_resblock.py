@@ -1,0 +1,256 @@
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from test_group_norm import reference as group_norm
+
+from contract import Case, Contract
+from jax_ops import resblock, resblock_params_from_torch
+from support import DATA, assert_close, assert_equal, f64, load, normal, recorded, wide
+
+KERNELS = ("group_norm_forward", "group_norm_recompute", "group_norm_backward") * 2
+
+
+def convolution(x, layer):
+    kernel, (_, height, width, _) = layer["kernel"], x.shape
+    top, left = ((n - 1) // 2 for n in kernel.shape[:2])
+    padded = np.pad(x, ((0, 0), (top, kernel.shape[0]), (left, kernel.shape[1]), (0, 0)))
+    taps = {
+        (i, j): np.s_[:, i : i + height, j : j + width] for i, j in np.ndindex(kernel.shape[:2])
+    }
+
+    def vjp(dy):
+        dpadded, dkernel = np.zeros_like(padded), np.zeros_like(kernel)
+        for tap, window in taps.items():
+            dpadded[window] += dy @ kernel[tap].T
+            dkernel[tap] = np.einsum("nhwi,nhwo->io", padded[window], dy)
+        return dpadded[taps[top, left]], {"kernel": dkernel, "bias": dy.sum((0, 1, 2))}
+
+    return sum(padded[window] @ kernel[tap] for tap, window in taps.items()) + layer["bias"], vjp
+
+
+def reference(x, params, temb, num_groups):
+    x, params, temb = jax.tree.map(f64, (x, params, temb))
+    a1, back_norm1 = group_norm(x, **params["norm1"], num_groups=num_groups)
+    hidden, back_conv1 = convolution(a1, params["conv1"])
+    if temb is not None:
+        sigmoid = 1 / (1 + np.exp(-temb))
+        projection = params["time_emb_proj"]
+        hidden += ((temb * sigmoid) @ projection["kernel"] + projection["bias"])[:, None, None]
+    a2, back_norm2 = group_norm(hidden, **params["norm2"], num_groups=num_groups)
+    y, back_conv2 = convolution(a2, params["conv2"])
+    skip, back_skip = x, None
+    if "conv_shortcut" in params:
+        skip, back_skip = convolution(x, params["conv_shortcut"])
+
+    def vjp(dy):
+        grads, dskip, dtemb = {}, dy, None
+        da2, grads["conv2"] = back_conv2(dy)
+        dhidden, *norm2 = back_norm2(da2)
+        da1, grads["conv1"] = back_conv1(dhidden)
+        dx, *norm1 = back_norm1(da1)
+        for name, (dscale, dbias) in (("norm1", norm1), ("norm2", norm2)):
+            grads[name] = {"scale": dscale, "bias": dbias}
+        if back_skip:
+            dskip, grads["conv_shortcut"] = back_skip(dy)
+        if temb is not None:
+            dshift = dhidden.sum((1, 2))
+            grads["time_emb_proj"] = {"kernel": (temb * sigmoid).T @ dshift, "bias": dshift.sum(0)}
+            dtemb = dshift @ projection["kernel"].T * sigmoid * (1 + temb * (1 - sigmoid))
+        return dx + dskip, grads, dtemb
+
+    return y + skip, vjp
+
+
+def param_shapes(first, last, features=None, side=3):
+    weights = {"norm1": (first,), "norm2": (last,)}
+    weights |= {"conv1": (side, side, first, last), "conv2": (side, side, last, last)}
+    weights |= {"conv_shortcut": (1, 1, first, last)} if first != last else {}
+    weights |= {"time_emb_proj": (features, last)} if features else {}
+    typed = functools.partial(jax.ShapeDtypeStruct, dtype=np.float32)
+    return {
+        layer: {"scale" if len(shape) == 1 else "kernel": typed(shape), "bias": typed(shape[-1:])}
+        for layer, shape in weights.items()
+    }
+
+
+def make_case(shape, last, features=None, num_groups=2, side=3):
+    """The parameters travel as one vector, so that vmap's subsets stay few."""
+    leaves, structure = jax.tree.flatten(param_shapes(shape[3], last, features, side))
+    ends = np.cumsum([leaf.size for leaf in leaves])
+
+    def unpack(vector):
+        parts = zip(leaves, ends, strict=True)
+        return structure.unflatten(vector[end - p.size : end].reshape(p.shape) for p, end in parts)
+
+    def make(rng, dtype):
+        parts = [normal(rng, p.size, wide(dtype)) / math.sqrt(p.size / p.shape[-1]) for p in leaves]
+        temb = [normal(rng, (shape[0], features), dtype)] if features else []
+        return normal(rng, shape, dtype), np.concatenate(parts), *temb
+
+    def op(x, vector, temb=None, *, implementation):
+        options = {"epsilon": 1e-5, "num_groups": num_groups, "precision": "highest"}
+        return resblock(x, unpack(vector), temb, **options, implementation=implementation)
+
+    def exact(x, vector, temb=None):
+        y, vjp = reference(x, unpack(vector), temb, num_groups)
+
+        def packed(dy):
+            dx, grads, dtemb = vjp(dy)
+            dvector = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(grads)])
+            return (dx, dvector, dtemb)[: 2 + bool(features)]
+
+        return y, packed
+
+    # In half precision, each way, four activations and two kernels are rounded.
+    return Case(
+        op,
+        make,
+        exact,
+        (0, 1, 2)[: 2 + bool(features)],
+        KERNELS,
+        1,
+        roundings=12,
+        gathers_under_vmap=True,
+    )
+
+
+class TestContract(Contract):
+    cases = {"unet": make_case((4, 4, 5, 6), 10, features=3)}
+    edges = {
+        "vae": make_case((1, 9, 7, 34), 34),
+        "even-kernel": make_case((2, 4, 4, 6), 4, side=2),
+        "one-pixel": make_case((2, 1, 1, 24), 24, features=5),
+        "no-samples": make_case((0, 4, 4, 6), 6, features=5),
+    }
+    larges = {"unet": make_case((2, 32, 32, 320), 640, features=1280, num_groups=32)}
+
+
+def state_dict(data, kind="param", prefix=""):
+    return {prefix + k.split(":")[1]: v for k, v in data.items() if k.startswith(f"{kind}:")}
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize(**recorded("resblock"))
+def test_recorded_vectors(path, implementation):
+    data = load(path)
+    x, dy, y, dx = (np.moveaxis(data[key], 1, -1) for key in ("x", "grad_out", "out", "grad_x"))
+    params, grads = (resblock_params_from_torch(state_dict(data, k)) for k in ("param", "grad"))
+    options = {key: data[key] for key in ("num_groups", "epsilon")}
+    op = functools.partial(resblock, **options, precision="highest", implementation=implementation)
+    found, vjp = jax.vjp(op, x, params, data.get("temb"))
+    check = functools.partial(assert_close, tolerance=2e-5)
+    jax.tree.map(check, (found, *vjp(dy)), (y, dx, grads, data.get("grad_temb")))
+
+
+def stack_of_blocks(x, blocks):
+    for params in blocks:
+        x = resblock(x, params, epsilon=1e-6)
+    return jnp.square(x).sum()
+
+
+@pytest.mark.parametrize("last", [256, 128])
+def test_a_block_saves_two_activations_and_repeats_no_convolution(last):
+    x, params = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32), param_shapes(256, last)
+    op = functools.partial(resblock, epsilon=1e-6)
+    saved = jax.eval_shape(lambda *args: jax.vjp(op, *args)[1], x, params)
+    assert sum(leaf.size for leaf in jax.tree.leaves(saved)) <= (1.1 + last / 256) * x.size
+    step = jax.jit(jax.value_and_grad(stack_of_blocks, (0, 1))).lower(x, [params])
+    convolutions = sum("conv" in layer for layer in params)
+    assert step.as_text().count("stablehlo.convolution") == 3 * convolutions
+
+
+def test_four_blocks_train_in_twelve_inputs():
+    x = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32)
+    step = jax.jit(jax.grad(stack_of_blocks, (0, 1))).lower(x, [param_shapes(256, 256)] * 4)
+    assert step.compile().memory_analysis().temp_size_in_bytes <= 12 * 4 * x.size
+
+
+def test_a_time_projection_may_go_unused(rng):
+    params = resblock_params_from_torch(state_dict(load(DATA / "resblock" / "unet.npz")))
+    x = normal(rng, (1, 3, 3, len(params["norm1"]["scale"])))
+    op = functools.partial(resblock, x, epsilon=1e-5, num_groups=2)
+    assert_equal(op(params), op({k: v for k, v in params.items() if k != "time_emb_proj"}))
+
+
+class Tensor:
+    """Like a torch parameter, it converts only once it is detached and, in bfloat16, widened."""
+
+    def __init__(self, array, detached=False):
+        self.array, self.detached, self.dtype = array, detached, f"torch.{array.dtype}"
+
+    def detach(self):
+        return Tensor(self.array, True)
+
+    def cpu(self):
+        return self
+
+    def float(self):
+        return Tensor(self.array.astype(np.float32), self.detached)
+
+    def __array__(self, dtype=None, copy=None):
+        assert self.detached and self.array.dtype != jnp.bfloat16
+        return self.array
+
+
+@pytest.mark.parametrize("prefix", ["up.resnets.1", "up.resnets.1."])
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_loading_tensors_out_of_a_larger_model(prefix, name):
+    data = load(DATA / "resblock" / "unet.npz")
+    arrays = state_dict(data, prefix="up.resnets.1.") | state_dict(data, "grad", "up.resnets.10.")
+    found = resblock_params_from_torch(
+        {k: Tensor(v.astype(name)) for k, v in arrays.items()}, prefix
+    )
+    assert found["conv1"]["kernel"].dtype == name
+    assert_equal(
+        found["conv1"]["kernel"][2, 0], data["param:conv1.weight"][..., 2, 0].T.astype(name)
+    )
+    expected = jax.tree.map(lambda a: a.astype(name), resblock_params_from_torch(state_dict(data)))
+    jax.tree.map(assert_equal, found, expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"b.norm2.bias": None}, ValueError, "missing: b.norm2.bias$"),
+        ({"b.conv_shortcut.weight": None}, ValueError, "missing: b.conv_shortcut.weight$"),
+        ({"b.norm1.running_mean": 0.0}, ValueError, "left over: b.norm1.running_mean$"),
+        ({"b.gamma": 0.0}, ValueError, "left over: b.gamma$"),
+        ({"b.conv2.weight": np.ones((3, 3))}, ValueError, r"b.conv2.weight must .*got \(3, 3\)"),
+        ({"b.conv1.bias": np.ones(1)}, ValueError, r"b.conv1.bias must have shape .*got \(1,\)"),
+        ({"b.norm1.weight": np.ones(3, int)}, TypeError, "b.norm1.weight must have dtype"),
+    ],
+)
+def test_a_bad_state_dict(changes, error, message):
+    entries = state_dict(load(DATA / "resblock" / "unet.npz"), prefix="b.") | changes
+    with pytest.raises(error, match=f"^resblock_params_from_torch: .*{message}"):
+        resblock_params_from_torch({k: v for k, v in entries.items() if v is not None}, "b")
+
+
+PARAMS = jax.tree.map(lambda leaf: np.ones(leaf.shape), param_shapes(4, 6, features=3))
+
+
+def without(layer):
+    return {name: arrays for name, arrays in PARAMS.items() if name != layer}
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": np.ones((5, 5, 4))}, ValueError, r"x must have shape \(N, H, W, C\)"),
+        ({"x": np.ones((2, 5, 5, 8))}, ValueError, r"\['norm1'\]\['scale'\] .*\(8,\), got \(4,\)"),
+        ({"params": [1]}, TypeError, "params must map each layer"),
+        ({"params": without("conv1")}, ValueError, r"missing: params\['conv1'\]\['kernel'\]"),
+        ({"params": without("conv_shortcut")}, ValueError, r"\['conv2'\].*\(KH, KW, 6, 4\)"),
+        ({"params": without("time_emb_proj")}, ValueError, "params must have time_emb_proj"),
+        ({"temb": np.ones((1, 3))}, ValueError, r"temb must have shape \(2, 3\).*got \(1, 3\)"),
+        ({"num_groups": 4}, ValueError, "num_groups must divide the 6 channels, got 4"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    arguments = {"x": np.ones((2, 5, 5, 4)), "params": PARAMS, "temb": np.ones((2, 3))}
+    with pytest.raises(error, match=f"^resblock: .*{message}"):
+        resblock(**(arguments | {"epsilon": 1e-5, "num_groups": 2} | changes))
