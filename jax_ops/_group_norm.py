@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ def group_norm_silu(
         scale: `(C,)`.
         bias: `(C,)`.
         num_groups: A group is `C / num_groups` adjacent channels at all positions of one sample.
-        epsilon: A static number, added to the biased variance.
+        epsilon: A static positive number, added to the biased variance.
         shift: `(N, C)`, added at every position first, as a time embedding is. Differentiable.
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
 
@@ -59,7 +60,7 @@ def group_norm_silu(
     options = Options(
         check.implementation(implementation),
         parse_groups(check, num_groups, x.shape[-1]),
-        parse_epsilon(check, epsilon),
+        check.positive("epsilon", epsilon),
     )
     scale, bias = parameter("scale", scale), parameter("bias", bias)
     return _group_norm_silu(x, scale, bias, shift, options=options)
@@ -71,14 +72,6 @@ def parse_groups(check: Checks, num_groups: Any, *channel_counts: int) -> int:
         if channels % groups:
             check.refuse("num_groups", f"divide the {channels} channels", groups)
     return groups
-
-
-def parse_epsilon(check: Checks, epsilon: Any) -> float:
-    return (
-        0.0
-        if isinstance(epsilon, int | float) and epsilon == 0
-        else check.positive("epsilon", epsilon)
-    )
 
 
 @_ffi.jit_op(lambda *_: 1)
@@ -103,7 +96,7 @@ def align(
     return scale, bias, jnp.zeros_like(scale) if shift is None else shift.astype(wide)
 
 
-# The plain-JAX definition. csrc/group_norm/ explains the statistics, which are (N, 3, C).
+# The plain-JAX definition. csrc/group_norm/ explains the statistics, which are (N, 4, C).
 
 
 def _mean(x: jax.Array) -> jax.Array:
@@ -121,14 +114,18 @@ def _group_mean(values: jax.Array, options: Options) -> jax.Array:
     return jnp.broadcast_to(means, groups.shape).reshape(values.shape)
 
 
-def _statistics(x: jax.Array, shift: jax.Array, options: Options) -> jax.Array:
+def _statistics(x: jax.Array, scale: jax.Array, shift: jax.Array, options: Options) -> jax.Array:
     x = x.astype(shift.dtype)
     pivot = jax.lax.stop_gradient(_mean(x[:, :1]))
     mean = pivot + _mean(x - pivot[:, None])
+    shift -= _group_mean(shift, options)  # What a whole group shares changes nothing.
     centre = _group_mean(mean + shift, options) - shift
     variance = _group_mean(_mean(jnp.square(x - centre[:, None])), options)
-    inverse_deviation = jax.lax.rsqrt(variance + options.epsilon)
-    return jnp.stack([centre, inverse_deviation, (mean - centre) * inverse_deviation], 1)
+    inverse_deviation = jnp.where(jnp.isinf(variance), jnp.nan, 1) * jax.lax.rsqrt(
+        variance + options.epsilon
+    )
+    normalised_mean, gain = (mean - centre) * inverse_deviation, scale * inverse_deviation
+    return jnp.stack([centre, inverse_deviation, normalised_mean, gain], 1)
 
 
 def _normalise(x: jax.Array, statistics: jax.Array) -> jax.Array:
@@ -142,7 +139,7 @@ def _output(x: jax.Array, scale: jax.Array, bias: jax.Array, statistics: jax.Arr
 def _plain_forward(
     x: jax.Array, scale: jax.Array, bias: jax.Array, shift: jax.Array, options: Options
 ) -> tuple[jax.Array, jax.Array]:
-    statistics = _statistics(x, shift, options)
+    statistics = _statistics(x, scale, shift, options)
     return _output(x, scale, bias, statistics), statistics
 
 
@@ -175,12 +172,12 @@ def _plain_backward(
 # The kernels. The batch may be sharded.
 
 
-def _with_channel_rows(x: Any, scale: Any, *_: Any) -> list[tuple[tuple[int, ...], Any]]:
-    return [(x.shape, x.dtype), ((x.shape[0], 3, x.shape[2]), scale.dtype)]
+def _x_and_rows(rows: int) -> Callable[..., list[tuple[tuple[int, ...], Any]]]:
+    return lambda x, scale, *_: [(x.shape, x.dtype), ((len(x), rows, x.shape[2]), scale.dtype)]
 
 
-_forward = _ffi.Kernel("group_norm_forward", twin=_plain_forward, results=_with_channel_rows)
-_backward = _ffi.Kernel("group_norm_backward", twin=_plain_backward, results=_with_channel_rows)
+_forward = _ffi.Kernel("group_norm_forward", twin=_plain_forward, results=_x_and_rows(4))
+_backward = _ffi.Kernel("group_norm_backward", twin=_plain_backward, results=_x_and_rows(3))
 _recompute = _ffi.Kernel(
     "group_norm_recompute",
     twin=lambda x, scale, bias, statistics, *_: (_output(x, scale, bias, statistics),),

@@ -22,10 +22,11 @@ class _Options(_ffi.Options):
     qmax: int
     axis: int | None
     convention: str
+    codes: bool = False  # Whether the forward kernel gives the codes, as floats.
 
     def attributes(self) -> dict[str, int]:
         convention = CONVENTIONS.index(self.convention)
-        return {"qmin": self.qmin, "qmax": self.qmax, "convention": convention}
+        return {"qmin": self.qmin, "qmax": self.qmax, "convention": convention, "codes": self.codes}
 
 
 def lsq(
@@ -79,7 +80,7 @@ def lsq_quantize(
     """
     check = Checks("lsq_quantize")
     arrays, options = _parse(check, x, scale, zero_point, qmin, qmax, axis, convention)
-    return _lsq_quantize(*arrays, options=options)
+    return _lsq_quantize(*arrays, options=dataclasses.replace(options, codes=True))
 
 
 def lsq_init(x: ArrayLike, *, qmin: int, qmax: int, axis: int | None = None) -> jax.Array:
@@ -131,7 +132,7 @@ def _parse(
 
     zero_point = None if zero_point is None else parameter("zero_point", zero_point)
     convention = check.choice("convention", convention, CONVENTIONS)
-    options = _Options("xla", *_parse_range(check, qmin, qmax), axis, convention)
+    options = _Options("auto", *_parse_range(check, qmin, qmax), axis, convention)
     return (x, parameter("scale", scale), zero_point), options
 
 
@@ -172,8 +173,9 @@ def _lsq_quantize(
         for info in map(jnp.iinfo, dtypes)
         if info.min <= options.qmin and options.qmax <= info.max
     )
-    scale, zero_point = _align(x, scale, zero_point, options)
-    code = _quantise(x, scale, zero_point, options).code
+    # From the kernel, since XLA's division on a GPU is approximate and could give other codes.
+    operands = x.astype(wide_dtype(x.dtype)), *_align(x, scale, zero_point, options)
+    (code,) = _forward(*jax.lax.stop_gradient(operands), options=options, split=x.ndim)
     # Clipping again places NaN's 0, and mends limits that float32 cannot hold.
     limits = np.array([options.qmin, options.qmax], dtype)
     return jnp.clip(jnp.where(jnp.isnan(code), 0, code).astype(dtype), *limits)
@@ -233,7 +235,8 @@ _straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals),
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _plain(x: jax.Array, scale: jax.Array, zero_point: jax.Array, options: _Options) -> jax.Array:
-    return _quantise(x, scale, zero_point, options).y.astype(x.dtype)
+    quantised = _quantise(x, scale, zero_point, options)
+    return (quantised.code if options.codes else quantised.y).astype(x.dtype)
 
 
 @_plain.defjvp

@@ -1,7 +1,7 @@
 """The residual block of diffusion UNets and VAEs, which saves two activations for its gradient."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi, _group_norm
-from jax_ops._checks import AnyArray, Checks, wide_dtype
+from jax_ops._checks import Checks, wide_dtype
 
 Params = dict[str, dict[str, Any]]
 
@@ -63,10 +63,8 @@ def resblock(
     check = Checks("resblock")
     x = check.floats("x", x)
     check.shape("x", x, "N", "H", "W", "C")
-    if not isinstance(params, Mapping) or not all(isinstance(v, Mapping) for v in params.values()):
-        check.refuse(
-            "params", "map each layer to a mapping of arrays", repr(params)[:80], TypeError
-        )
+    for layer, arrays in _parse_mapping(check, "params", params).items():
+        _parse_mapping(check, f"params[{layer!r}]", arrays)
     entries = {(layer, name): v for layer, arrays in params.items() for name, v in arrays.items()}
     layers = _parse_layers(check, entries, x.shape[3], _OURS)
     if temb is not None:
@@ -79,7 +77,7 @@ def resblock(
     options = _Options(
         check.implementation(implementation),
         _group_norm.parse_groups(check, num_groups, *channels),
-        _group_norm.parse_epsilon(check, epsilon),
+        check.positive("epsilon", epsilon),
         check.precision(precision),
     )
     return _resblock(x, layers, temb, options=options)
@@ -94,8 +92,7 @@ def resblock_params_from_torch(state_dict: Mapping[str, Any], prefix: str = "") 
             outside it are ignored. One inside that is missing, left over or misshapen is an error.
     """
     check = Checks("resblock_params_from_torch")
-    if not isinstance(state_dict, Mapping):
-        check.refuse("state_dict", "be a mapping", type(state_dict).__name__, TypeError)
+    _parse_mapping(check, "state_dict", state_dict)
     if not isinstance(prefix, str):
         check.refuse("prefix", "be a str", repr(prefix), TypeError)
     prefix = prefix.removesuffix(".") + "." if prefix else ""
@@ -105,6 +102,14 @@ def resblock_params_from_torch(state_dict: Mapping[str, Any], prefix: str = "") 
         entries[layer, name] = _from_tensor(state_dict[key])
     layers = _parse_layers(check, entries, "Cin", _Format(prefix, torch=True))
     return jax.tree.map(jnp.asarray, layers)
+
+
+def _parse_mapping(check: Checks, name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        check.refuse(name, "be a mapping", type(value).__name__, TypeError)
+    if odd := [key for key in value if not isinstance(key, str)]:
+        check.refuse(name, "have str keys", repr(odd[0]), TypeError)
+    return value
 
 
 def _from_tensor(value: Any) -> Any:
@@ -161,25 +166,31 @@ def _parse_layers(
 
     layers: Params = {layer: {} for layer in names}
 
-    def take(layer: str, *shape: int | str) -> AnyArray:
-        """Takes a layer's weight, and its bias, which has the weight's last axis."""
+    def take(layer: str, *shape: int | str, like: Sequence[str] = ()) -> int:
+        """Takes a layer, whose sizes come from those that it is `like`. Returns its channels."""
         for name in (_WEIGHT_NAMES[layer], "bias"):
             key, axes = source.key(layer, name), source.axes(len(shape))
             array = check.floats(source.label(*key), entries[key])
-            check.shape(source.label(*key), array, *(shape[axis] for axis in axes))
+            # Either entry of a mismatch may be the wrong one, so the error names both.
+            others = [source.key(other, _WEIGHT_NAMES[other]) for other in like]
+            why = " and ".join(f"beside {source.label(*k)} {np.shape(entries[k])}" for k in others)
+            check.shape(source.label(*key), array, *(shape[axis] for axis in axes), why=why)
+            if array.size == 0:
+                check.refuse(source.label(*key), "not be empty", f"shape {array.shape}")
             layers[layer][name] = array.transpose(np.argsort(axes)) if source.torch else array
-            shape = layers[layer][name].shape[-1:]
-        return layers[layer]["bias"]
+            shape, like = layers[layer][name].shape[-1:], [layer]
+        return len(layers[layer]["bias"])
 
-    first = len(take("norm1", in_channels))
-    middle = len(take("conv1", "KH", "KW", first, "C"))
-    take("norm2", middle)
-    # Without a shortcut convolution, the input itself is added.
-    last = len(take("conv2", "KH", "KW", middle, "Cout" if "conv_shortcut" in layers else first))
+    first = take("norm1", in_channels)
+    middle = take("conv1", "KH", "KW", first, "C", like=["norm1"])
+    take("norm2", middle, like=["conv1"])
     if "conv_shortcut" in layers:
-        take("conv_shortcut", "KH", "KW", first, last)
+        last = take("conv2", "KH", "KW", middle, "Cout", like=["conv1"])
+        take("conv_shortcut", "KH", "KW", first, last, like=["norm1", "conv2"])
+    else:  # The input itself is added.
+        take("conv2", "KH", "KW", middle, first, like=["conv1", "norm1"])
     if "time_emb_proj" in layers:
-        take("time_emb_proj", "T", middle)
+        take("time_emb_proj", "T", middle, like=["conv1"])
     return layers
 
 
@@ -235,6 +246,30 @@ def _convolve(x: jax.Array, kernel: jax.Array, options: _Options) -> jax.Array:
     return _ffi.keep_whole(y, (1, 2))
 
 
+def _kernel_gradient(
+    x: jax.Array, kernel: jax.Array, dy: jax.Array, options: _Options
+) -> jax.Array:
+    def transposed() -> jax.Array:
+        return jax.linear_transpose(lambda k: _convolve(x, k, options), kernel)(dy)[0]
+
+    def tap_by_tap() -> jax.Array:
+        """On the CPU, XLA's matrix products are three times as fast as that convolution."""
+        margins = [((extent - 1) // 2, extent // 2) for extent in kernel.shape[:2]]
+        planes = jnp.moveaxis(x, 3, 0)
+        padded = jnp.pad(planes, [(0, 0), (0, 0), *margins])
+
+        def product(corner: jax.Array) -> jax.Array:
+            start = (jnp.zeros_like(corner[0]),) * 2 + (corner[0], corner[1])
+            window = jax.lax.dynamic_slice(padded, start, planes.shape)
+            return jnp.tensordot(window, dy, 3, precision=options.precision)
+
+        # A loop, so that only one window is in memory at a time.
+        corners = np.array([*np.ndindex(kernel.shape[:2])], np.int32)
+        return jax.lax.map(product, corners).reshape(kernel.shape).astype(kernel.dtype)
+
+    return jax.lax.platform_dependent(cpu=tap_by_tap, default=transposed)
+
+
 # Half a block: GroupNorm, SiLU and a convolution without its bias.
 
 
@@ -253,10 +288,11 @@ def _half_forward(
 
 def _half_backward(options: _Options, residuals: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
     saved, kernel = residuals
-    activated = _group_norm.native_recompute(options, saved, after=dy)
+    x = saved[0]
     # Transposing, unlike jax.vjp, runs no forward convolution.
-    (dkernel,) = jax.linear_transpose(lambda k: _convolve(activated, k, options), kernel)(dy)
-    (dactivated,) = jax.linear_transpose(lambda a: _convolve(a, kernel, options), activated)(dy)
+    (dactivated,) = jax.linear_transpose(lambda a: _convolve(a, kernel, options), x)(dy)
+    activated = _group_norm.native_recompute(options, saved, after=dactivated)
+    dkernel = _kernel_gradient(activated, kernel, dy, options)
     return *_group_norm.native_backward(options, saved, dactivated), dkernel
 
 

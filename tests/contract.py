@@ -28,8 +28,6 @@ class Case:
     shardable: int = 0  # How many leading axes of the data may be sharded.
     # For an op that is a chain of kernels: how many times half-precision values are rounded.
     roundings: int = 1
-    # XLA cannot shard the grouped convolution that gives each member's gradient of a shared kernel.
-    gathers_under_vmap: bool = False
 
     def function(self, implementation):
         return functools.partial(self.op, implementation=implementation)
@@ -118,6 +116,14 @@ class Contract:
         run = jax.jit(case.with_gradients(case.function(implementation)))
         case.check(run(*inputs), expected, inputs)
 
+    def test_a_compiled_function_runs_again_on_new_buffers(self, case, rng):
+        """On a GPU, XLA may replay it as a CUDA graph."""
+        run = jax.jit(case.with_gradients(case.function("ffi")))
+        samples = [case.sample(rng) for _ in range(4)]
+        results = [run(*inputs) for inputs, _ in samples]
+        for found, (inputs, expected) in zip(results, samples, strict=True):
+            case.check(found, expected, inputs)
+
     def test_float32_stays_float32_under_x64(self, case, implementation, x64, rng):
         inputs, expected = case.sample(rng)
         run = jax.jit(case.with_gradients(case.function(implementation)))
@@ -141,7 +147,8 @@ class Contract:
             for array, again, expected in zip(
                 found, kernel(dy, *args), twin(dy, *args), strict=True
             ):
-                assert_equal(array, again)
+                if large.roundings == 1:  # A chain has XLA's convolutions, which promise less.
+                    assert_equal(array, again)
                 # Both sides sum in float32, and in half precision both round.
                 own = 1e-4 if array.dtype == np.float32 else 2**-8
                 assert_close(array, expected, large.tolerance(dtype) or own)
@@ -158,6 +165,8 @@ class Contract:
 
     def test_vmap_over_each_subset_is_one_call(self, case, implementation, rng):
         indices = range(case.arity)
+        alone = jax.jit(case.with_gradients(case.function(implementation)))
+        loops = alone.lower(*case.sample(rng)[0]).as_text().count("stablehlo.while")
         subsets = (itertools.combinations(indices, count + 1) for count in indices)
         for mapped in itertools.chain(*subsets):
             inputs, expected = case.batch(rng, mapped)
@@ -166,7 +175,7 @@ class Contract:
             lowered = jax.jit(run).lower(*inputs)
             compiled = lowered.compile()
             case.check(compiled(*inputs), case.summed(expected, mapped), inputs)
-            assert "stablehlo.while" not in lowered.as_text()
+            assert lowered.as_text().count("stablehlo.while") == loops
             if implementation == "ffi":
                 assert kernel_calls(compiled.as_text()) == sorted(case.kernels)
 
@@ -290,7 +299,7 @@ class Contract:
             compiled = jax.jit(run).lower(*inputs).compile()
             case.check(compiled(*inputs), case.summed(expected, [0]), inputs)
         # A result that the mesh does not divide is gathered on its way out of the program.
-        assert size % 4 or case.gathers_under_vmap or "all-gather" not in compiled.as_text()
+        assert size % 4 or "all-gather" not in compiled.as_text()
 
     @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
     def test_data_sharded_along_any_axis(self, case, kind, rng):

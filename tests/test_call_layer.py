@@ -142,7 +142,7 @@ ONE, FOUR = np.float32(1), np.ones(4, np.float32)
 )
 def test_a_handler_checks_its_own_arguments(operands, changes, message):
     attributes = {"batch_rank": 1, "varies": np.int64([1, -1, -1, 1]), "moved_first": 0}
-    attributes |= {"qmin": 0, "qmax": 3, "convention": 0} | changes
+    attributes |= {"qmin": 0, "qmax": 3, "convention": 0, "codes": 0} | changes
     call = jax.ffi.ffi_call("jax_ops_lsq_forward", jax.ShapeDtypeStruct((4,), np.float32))
     typed = {name: np.asarray(value)[()] for name, value in attributes.items()}
     with pytest.raises((ValueError, RuntimeError), match=f"jax_ops_lsq_forward: {message}"):

@@ -100,3 +100,10 @@ def test_the_gpu_check_reports_every_job_whatever_the_others_do(tmp_path, monkey
     verdicts = ["FAILED: out of time", "FAILED with status 3", "passed"]
     assert re.findall(r" s  (.*)", report) == [*verdicts, "FAILED: there is no no-such-program"]
     assert report.startswith("Rehearsal on the CPU") and "\n42\n" in report
+
+
+@pytest.mark.parametrize("op", gpu_check.OPS)
+def test_the_gpu_check_has_a_benchmark_for_each_op(op):
+    jobs = gpu_check.STAGES["benchmark"].jobs(argparse.Namespace(ops=[op]))
+    names = harness.find_workloads()
+    assert jobs and all(any(name.startswith(job.commands[0][-1]) for name in names) for job in jobs)

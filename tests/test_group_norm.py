@@ -66,7 +66,7 @@ class TestContract(Contract):
         "width-one": make_case((2, 9, 7), 7, shift=False),
         "one-wide-group": make_case((2, 11, 2091), 1),
         "many-chunks": make_case((1, 9001, 40), 4),
-        "many-samples": make_case((70, 5, 33), 3, epsilon=0),
+        "many-samples": make_case((70, 5, 33), 3, epsilon=1e-12),
         "no-samples": make_case((0, 5, 6), 2),
         "no-positions": make_case((2, 0, 6), 2),
         "no-channels": make_case((2, 5, 0), 2),
@@ -115,6 +115,23 @@ def test_a_mean_of_a_thousand_deviations(where, implementation, rng):
 
 
 @pytest.mark.numerics
+@pytest.mark.parametrize("border", [np.s_[:, 0, 0], np.s_[:, :, 0], np.s_[:, :, ::63]], ids=str)
+def test_a_flat_image_with_a_border(border, rng):
+    case = make_case((1, 16, 64, 32), 4, shift=False)
+    x, scale, bias = case.make(rng, np.dtype(np.float32))
+    x[:], x[border] = 0.3, 1.7
+    inputs, expected = case.sample(rng, args=(x, scale, bias))
+    case.check(case.with_gradients(case.function("ffi"))(*inputs), expected, inputs)
+
+
+@pytest.mark.numerics
+def test_constant_input_with_a_large_shift(implementation):
+    x, shift = np.full((1, 9, 4), 0.1, np.float32), np.full((1, 4), 1000, np.float32)
+    options = {"num_groups": 2, "shift": shift, "implementation": implementation}
+    assert_equal(group_norm_silu(x, [1] * 4, [0] * 4, **options), np.zeros(x.shape))
+
+
+@pytest.mark.numerics
 @pytest.mark.parametrize("value", [0, 0.1, -12345.678])
 def test_constant_input(value, implementation, rng):
     case = make_case((1, 999, 21), 3, shift=False)
@@ -127,6 +144,7 @@ def test_constant_input(value, implementation, rng):
 
 
 @pytest.mark.numerics
+@pytest.mark.parametrize("dtype", ["float32", "float64"], indirect=True)
 def test_silu_over_its_whole_range(dtype):
     """Relative to each value, so that the exponential's tails are checked too."""
     z = np.concatenate([np.linspace(-80, 80, 1281), [-1e4, -800, 800, 1e4]]).astype(wide(dtype))
@@ -140,8 +158,8 @@ def test_silu_over_its_whole_range(dtype):
 
 
 @pytest.mark.numerics
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_stays_in_its_group(value, implementation, rng):
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e25])
+def test_a_value_whose_square_is_not_finite_stays_in_its_group(value, implementation, rng):
     x = normal(rng, (2, 5, 6))
     x[1, 3, 4] = value
     y = group_norm_silu(x, [1] * 6, [0] * 6, num_groups=3, implementation=implementation)
@@ -153,7 +171,7 @@ def test_a_value_that_is_not_finite_stays_in_its_group(value, implementation, rn
 def test_only_the_input_and_small_arrays_are_saved():
     x, ones = jnp.ones((2, 1000, 32)), jnp.ones(32)
     _, vjp = jax.vjp(group_norm_silu, x, ones, ones)
-    assert sum(leaf.size for leaf in jax.tree.leaves(vjp)) <= x.size + (2 + 2 * 3) * 32
+    assert sum(leaf.size for leaf in jax.tree.leaves(vjp)) <= x.size + (2 + 2 * 4) * 32
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,10 @@ def make_case(shape, axis=None, convention="lsq", vectors=(True, True), grad_sca
     def make(rng, dtype):
         shapes = [(shape[axis],) if axis is not None and vector else () for vector in vectors]
         parameters = [rng.uniform(0.2, 0.5, shapes[0]), rng.uniform(-1.5, 1.5, shapes[1])]
+        if (
+            np.prod(shape) > 10**7
+        ):  # Compared with the twin, whose division on a GPU is approximate.
+            parameters[0] = 2 ** np.round(np.log2(parameters[0]))
         parameters += [rng.uniform(0.5, 2)] * grad_scale
         return normal(rng, shape, dtype), *(np.asarray(p, wide(dtype)) for p in parameters)
 

@@ -106,16 +106,7 @@ def make_case(shape, last, features=None, num_groups=2, side=3):
         return y, packed
 
     # In half precision, each way, four activations and two kernels are rounded.
-    return Case(
-        op,
-        make,
-        exact,
-        (0, 1, 2)[: 2 + bool(features)],
-        KERNELS,
-        1,
-        roundings=12,
-        gathers_under_vmap=True,
-    )
+    return Case(op, make, exact, (0, 1, 2)[: 2 + bool(features)], KERNELS, 1, roundings=12)
 
 
 class TestContract(Contract):
@@ -158,12 +149,17 @@ def test_a_block_saves_two_activations_and_repeats_no_convolution(last):
     op = functools.partial(resblock, epsilon=1e-6)
     saved = jax.eval_shape(lambda *args: jax.vjp(op, *args)[1], x, params)
     assert sum(leaf.size for leaf in jax.tree.leaves(saved)) <= (1.1 + last / 256) * x.size
-    step = jax.jit(jax.value_and_grad(stack_of_blocks, (0, 1))).lower(x, [params])
+    step = jax.jit(jax.value_and_grad(stack_of_blocks, (0, 1))).trace(x, [params])
     convolutions = sum("conv" in layer for layer in params)
-    assert step.as_text().count("stablehlo.convolution") == 3 * convolutions
+    # On the CPU, the two main kernels' gradients are matrix products.
+    for platform, count in (("tpu", 3 * convolutions), ("cpu", 3 * convolutions - 2)):
+        text = step.lower(lowering_platforms=(platform,)).as_text()
+        assert text.count("stablehlo.convolution") == count
 
 
 def test_four_blocks_train_in_twelve_inputs():
+    if jax.default_backend() != "cpu":
+        pytest.skip("cuDNN's workspace would count; the benchmark reports it")
     x = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32)
     step = jax.jit(jax.grad(stack_of_blocks, (0, 1))).lower(x, [param_shapes(256, 256)] * 4)
     assert step.compile().memory_analysis().temp_size_in_bytes <= 12 * 4 * x.size
@@ -221,6 +217,8 @@ def test_loading_tensors_out_of_a_larger_model(prefix, name):
         ({"b.gamma": 0.0}, ValueError, "left over: b.gamma$"),
         ({"b.conv2.weight": np.ones((3, 3))}, ValueError, r"b.conv2.weight must .*got \(3, 3\)"),
         ({"b.conv1.bias": np.ones(1)}, ValueError, r"b.conv1.bias must have shape .*got \(1,\)"),
+        ({"b.norm1.weight": np.ones(3)}, ValueError, r"beside b.norm1.weight \(3,\)"),
+        ({"b.conv1.weight": np.ones((4, 16, 0, 3))}, ValueError, "b.conv1.weight must not be"),
         ({"b.norm1.weight": np.ones(3, int)}, TypeError, "b.norm1.weight must have dtype"),
     ],
 )
@@ -242,7 +240,8 @@ def without(layer):
     [
         ({"x": np.ones((5, 5, 4))}, ValueError, r"x must have shape \(N, H, W, C\)"),
         ({"x": np.ones((2, 5, 5, 8))}, ValueError, r"\['norm1'\]\['scale'\] .*\(8,\), got \(4,\)"),
-        ({"params": [1]}, TypeError, "params must map each layer"),
+        ({"params": [1]}, TypeError, "params must be a mapping, got list"),
+        ({"params": PARAMS | {"norm1": None}}, TypeError, r"\['norm1'\] must be a mapping"),
         ({"params": without("conv1")}, ValueError, r"missing: params\['conv1'\]\['kernel'\]"),
         ({"params": without("conv_shortcut")}, ValueError, r"\['conv2'\].*\(KH, KW, 6, 4\)"),
         ({"params": without("time_emb_proj")}, ValueError, "params must have time_emb_proj"),

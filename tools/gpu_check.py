@@ -29,6 +29,7 @@ KERNELS_ONLY = "not xla and not on_the_twin"
 class Job:
     name: str
     commands: Sequence[Sequence[str]]
+    xla_flags: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +57,16 @@ _DESCRIBE = "import jax, jax_ops; jax.print_environment_info(); print(jax.device
 
 
 def _contract(options: argparse.Namespace) -> list[Job]:
-    kinds = {"kernel": KERNELS_ONLY, "twin": f"not ({KERNELS_ONLY})"}
+    kinds = {
+        "kernel": (KERNELS_ONLY, ""),
+        # XLA would otherwise capture only longer programs in CUDA graphs.
+        "graphs": ("runs_again", "--xla_gpu_graph_min_graph_size=1"),
+        # XLA's own float32 division is approximate, which moves LSQ's near-ties.
+        "twin": (f"not ({KERNELS_ONLY})", "--xla_backend_extra_options=-nvptx-prec-divf32=2"),
+    }
     return [
-        Job(f"{op}-{kind}", [_pytest(op, "-k", selection)])
-        for kind, selection in kinds.items()
+        Job(f"{op}-{kind}", [_pytest(op, "-k", selection)], flags)
+        for kind, (selection, flags) in kinds.items()
         for op in options.ops
     ]
 
@@ -71,7 +78,7 @@ def _large(options: argparse.Namespace) -> list[Job]:
 def _sanitizer(tool: str) -> Callable[[argparse.Namespace], list[Job]]:
     # XLA probes the driver with calls that may fail, and its own kernels are not under test.
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
-    command += ["--report-api-errors=no", "--kernel-name=kns=jax_ops"]
+    command += ["--report-api-errors=no", "--launch-timeout=0", "--kernel-name", "kns=jax_ops"]
     small = "(test_every_dtype_under_jit and ffi) or test_default_precision"
     if tool == "memcheck":
         small += " or (test_edges_on_the_kernel and float32)"
@@ -79,9 +86,11 @@ def _sanitizer(tool: str) -> Callable[[argparse.Namespace], list[Job]]:
 
 
 def _benchmark(options: argparse.Namespace) -> list[Job]:
-    modules = sorted(path.stem for path in ROOT.glob("benchmarks/ops/[!_]*.py"))
     command = [sys.executable, "-m", "benchmarks", "--rounds=3"]
-    chosen = [name for name in modules if any(op.startswith(name) for op in options.ops)]
+    # Workloads start with their op's name, and those of the octree serve both convolutions.
+    chosen = sorted(
+        {"octree" if op.endswith("conv") else op.replace("_", "") for op in options.ops}
+    )
     return [
         Job(f"{name}-{dtype}", [[*command, f"--dtype={dtype}", name]])
         for dtype in ("float32", "bfloat16")
@@ -106,6 +115,7 @@ def _cores() -> int:
 def run_job(job: Job, log: pathlib.Path, environment: dict[str, str], seconds: float) -> str:
     """Each job has its own process, since a fault on the device ruins all that follows it there."""
     deadline = time.monotonic() + seconds
+    environment = environment | {"XLA_FLAGS": f"{environment.get('XLA_FLAGS', '')} {job.xla_flags}"}
     with log.open("w") as output:
         for command in job.commands:
             print("$", *command, file=output, flush=True)

@@ -25,20 +25,18 @@ class Normaliser {
         pitch_(RoundUp(problem.channels, kLanes<A>)) {}
 
   void Measure() {
-    partials_.Reserve(members_ * chunks_ * 2 * pitch_);
-    Sweep<true>(0.15, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
-      AddMoments(sums, at.Here(at.chunk.x), at.Shared(at.chunk.x));
+    partials_.Reserve(members_ * chunks_ * 3 * pitch_);
+    Sweep<Work::kMoments>(0.15, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
+      AddMoments(sums, at.Here(at.chunk.x), at.Shared(at.chunk.pivots));
     });
     ForSamples([&](int64_t sample, const Member& member, std::vector<Sums<double>>& totals) {
-      std::vector<A> pivots(2 * pitch_);
-      WidenPadded(p_.Row<T>(kX, member), pivots.data(), p_.channels);
+      const A* pivots = Partials(sample, 0) + 2 * pitch_;
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-        WidenPadded(p_.Row<T>(kX, member, chunk * chunk_rows_), &pivots[pitch_], p_.channels);
         const A* sums = Partials(sample, chunk);
         const double count = RowsOf(chunk);
         for (int64_t c = 0; c < p_.channels; ++c) {
           MergeMoments(totals[c], {sums[c], sums[pitch_ + c]}, count,
-                       double{pivots[pitch_ + c]} - pivots[c]);
+                       double{sums[2 * pitch_ + c]} - pivots[c]);
         }
       }
       for (int64_t c = 0; c < p_.channels; ++c) {
@@ -51,7 +49,7 @@ class Normaliser {
   }
 
   void Apply() {
-    Sweep<false>(0.4, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
+    Sweep<Work::kOutput>(0.4, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
       at.Write(at.Constants().Output(at.Here(at.chunk.x)));
     });
   }
@@ -59,8 +57,8 @@ class Normaliser {
   void Differentiate() {
     // dx can hold dz between the sweeps, which saves a sigmoid, unless that would round it.
     constexpr bool kKeepCotangent = std::is_same_v<T, A>;
-    partials_.Reserve(members_ * chunks_ * 2 * pitch_);
-    Sweep<true>(0.5, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
+    partials_.Reserve(members_ * chunks_ * 3 * pitch_);
+    Sweep<Work::kGradientSums>(0.5, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
       const auto channel = at.Constants();
       const auto x = at.Here(at.chunk.x), dz = channel.Cotangent(x, at.Here(at.chunk.dy));
       channel.AddGradients(sums, x, dz);
@@ -80,7 +78,7 @@ class Normaliser {
                         &corrections[sample * 2 * p_.channels]);
       }
     });
-    Sweep<false>(0.5, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
+    Sweep<Work::kInputGradient>(0.5, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
       const A* own = &corrections[at.chunk.sample * 2 * p_.channels];
       const auto channel = at.Constants();
       const auto x = at.Here(at.chunk.x);
@@ -98,6 +96,7 @@ class Normaliser {
     const T *x, *dy;  // At its first row, as is `out`.
     T* out;
     Channel<const A*> constants;
+    const A* pivots;
   };
 
   // kCount adjacent vectors in one row of a chunk.
@@ -122,8 +121,8 @@ class Normaliser {
     JAX_OPS_INLINE void Write(const B& band) const { Put(chunk.out + row_start, band); }
 
     JAX_OPS_INLINE Channel<B> Constants() const {
-      const auto& [centre, inverse_deviation, scale, bias] = chunk.constants;
-      return {Shared(centre), Shared(inverse_deviation), Shared(scale), Shared(bias)};
+      const auto& [centre, gain, bias] = chunk.constants;
+      return {Shared(centre), Shared(gain), Shared(bias)};
     }
   };
 
@@ -131,38 +130,48 @@ class Normaliser {
     return std::min(chunk_rows_, p_.positions - chunk * chunk_rows_);
   }
   A* Partials(int64_t sample, int64_t chunk) const {
-    return &partials_[(sample * chunks_ + chunk) * 2 * pitch_];
+    return &partials_[(sample * chunks_ + chunk) * 3 * pitch_];
   }
   Share<std::identity> WholeGroup(int64_t group) const {
     return {group * p_.group_width(), (group + 1) * p_.group_width(), 1, {}};
   }
 
   // Calls visit(place, sums) all over. `cost` is an element's, in nanoseconds.
-  template <bool kSums>
+  template <Work kWork>
   void Sweep(double cost, auto visit) {
     const int64_t tasks = members_ * chunks_;
     cost *= double(p_.positions) * p_.channels / chunks_;
     workers_.ForRanges(tasks, cost, [&](int64_t begin, int64_t end, int) {
       // The second sweep goes backwards, to start on what the first left in the cache.
       for (int64_t task = begin; task < end; ++task) {
-        SweepChunk<kSums>(kSums ? task : tasks - 1 - task, visit);
+        SweepChunk<kWork>(IsSum(kWork) ? task : tasks - 1 - task, visit);
       }
     });
   }
 
-  template <bool kSums>
+  template <Work kWork>
   void SweepChunk(int64_t task, const auto& visit) const {
+    constexpr bool kSums = IsSum(kWork);
     const int64_t sample = task / chunks_, first = task % chunks_ * chunk_rows_;
     const int64_t pitch = pitch_, rows = RowsOf(task % chunks_);
     const Member member = p_.members[sample];
+    A* partials = kSums ? Partials(sample, task % chunks_) : nullptr;
     const Chunk chunk = {sample,
                          p_.channels,
                          p_.Row<T>(kX, member, first),
                          p_.Row<T>(kDy, member, first),
                          p_.Row<T>(kOut, member, first),
-                         ReadChannel<A>(p_, member, [](const A* row) { return row; })};
-    A* partials = kSums ? Partials(sample, task % chunks_) : nullptr;
+                         ReadChannel<A>(p_, member, [](const A* row) { return row; }),
+                         kSums ? partials + 2 * pitch : nullptr};
     if constexpr (kSums) std::fill_n(partials, 2 * pitch, A(0));
+    if constexpr (kWork == Work::kMoments) {
+      ForVectors<A>(chunk.channels, [&](int64_t c, auto lanes) {
+        const auto value = [&](int64_t row) {
+          return Load(chunk.x + row * chunk.channels + c, lanes);
+        };
+        Store(partials + 2 * pitch + c, Pivot(rows, value));
+      });
+    }
     const auto step = [&](const auto at) JAX_OPS_INLINE_LAMBDA {
       Sums<typename decltype(at)::B> sums;
       if constexpr (kSums) sums = {at.Shared(partials), at.Shared(partials + pitch)};
@@ -196,7 +205,7 @@ class Normaliser {
   const Problem& p_;
   Workers& workers_;
   const int64_t members_, chunk_rows_, chunks_, pitch_;
-  Scratch<A> partials_;  // (samples, chunks, 2, pitch)
+  Scratch<A> partials_;  // (samples, chunks, 3, pitch): two sums, and the moments' pivot.
 };
 
 template <Pass kPass>

@@ -17,8 +17,6 @@ namespace {
 
 constexpr int kInFlight = 2;  // Rows that a thread loads before it computes.
 
-enum class Work { kMoments, kOutput, kGradientSums, kInputGradient };
-
 template <typename A>
 struct Plan {
   int columns, lanes;  // A block is `lanes` rows of `columns` packets.
@@ -54,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     Sweep(const __grid_constant__ Problem p, const __grid_constant__ Plan<Wide<T>> plan) {
   using A = Wide<T>;
   constexpr int kCount = kPacket<T>;
-  constexpr bool kSums = kWork == Work::kMoments || kWork == Work::kGradientSums;
+  constexpr bool kSums = IsSum(kWork);
   constexpr bool kBackward = kWork == Work::kGradientSums || kWork == Work::kInputGradient;
   const int64_t tasks = p.members.size() * plan.chunks * plan.across;
   for (int64_t turn = BlockIndex(); turn < tasks; turn += GridSize()) {
@@ -78,7 +76,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     for (int i = 0; i < kCount; ++i) {
       const auto read = [&](const A* row) { return window.Has(i) ? row[c + i] : A(0); };
       if constexpr (kWork == Work::kMoments) {
-        channels[i].centre = window.Has(i) ? Widen(x[i]) : 0;  // The pivot.
+        const auto value = [&](int64_t row) { return Widen(x[row * p.channels + i]); };
+        channels[i].centre = window.Has(i) ? Pivot(rows, value) : 0;
       } else {
         channels[i] = ReadChannel<A>(p, member, read);
       }
@@ -137,7 +136,11 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     const Member member = p.members[sample];
     Sums<double>* totals = plan.totals + sample * p.channels;
     for (int64_t c = first + Warp(); c < end; c += kThreads / kWarp) {
-      const auto pivot = [&](int64_t row) -> double { return Widen(p.Row<T>(kX, member, row)[c]); };
+      const auto rows = [&](int64_t top) { return Least(plan.chunk_rows, p.positions - top); };
+      const auto pivot = [&](int64_t top) -> double {
+        return Pivot(rows(top),
+                     [&](int64_t row) { return Widen(p.Row<T>(kX, member, top + row)[c]); });
+      };
       Sums<double> total;
       for (int64_t chunk = Lane(); chunk < plan.chunks; chunk += kWarp) {
         const int64_t top = chunk * plan.chunk_rows;
@@ -147,8 +150,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
           total.first += part.first;
           total.second += part.second;
         } else {
-          MergeMoments(total, {part.first, part.second}, Least(plan.chunk_rows, p.positions - top),
-                       pivot(top) - pivot(0));
+          MergeMoments(total, {part.first, part.second}, rows(top), pivot(top) - pivot(0));
         }
       }
       total = {TeamSum(total.first, kWarp), TeamSum(total.second, kWarp)};

@@ -17,10 +17,11 @@ enum class Pass {
 enum Buffer { kX, kScale, kBias, kShift, kStatistics, kDy, kOut, kGradients, kBuffers };
 using Member = Offsets<kBuffers>;
 
-// The rows of `statistics`. A channel's normalised value is (x - centre) * inverse deviation.
-enum { kCentre, kInverseDeviation, kNormalisedMean };
+// The rows of `statistics`. A channel's normalised value is (x - centre) * inverse deviation,
+// and its gain is the inverse deviation times the scale.
+enum { kCentre, kInverseDeviation, kNormalisedMean, kGain, kStatisticsRows };
 // The rows of `gradients`, which are those of one sample.
-enum { kByScale, kByBias, kByShift };
+enum { kByScale, kByBias, kByShift, kGradientRows };
 
 // All but x, dy and out have the wide type of `dtype`.
 struct Problem {
@@ -40,8 +41,9 @@ struct Problem {
   // The statistics or gradients that a pass writes, and their size. With no positions they are 0.
   template <typename A>
   std::pair<A*, int64_t> SmallResult(Pass pass) const {
-    return {static_cast<A*>(data[pass == Pass::kForward ? kStatistics : kGradients]),
-            pass == Pass::kRecompute ? 0 : members.size() * 3 * channels};
+    const int64_t row = pass == Pass::kRecompute ? 0 : members.size() * channels;
+    if (pass == Pass::kForward) return {static_cast<A*>(data[kStatistics]), kStatisticsRows * row};
+    return {static_cast<A*>(data[kGradients]), kGradientRows * row};
   }
 };
 
@@ -58,11 +60,11 @@ inline Problem Parse(Call& call, Pass pass) {
   const Tensor& out = call.NextResult(backward ? "dx" : "y").OfType(x.dtype).OfShape(x.shape);
   const Tensor& statistics =
       forward ? call.NextResult("statistics") : call.NextOperand("statistics");
-  statistics.OfType(wide).OfShape({3, channels});
+  statistics.OfType(wide).OfShape({kStatisticsRows, channels});
   if (pass == Pass::kRecompute) call.NextOperand("after");
   const Tensor& dy = backward ? call.NextOperand("dy").OfType(x.dtype).OfShape(x.shape) : x;
   const Tensor& gradients =
-      backward ? call.NextResult("gradients").OfType(wide).OfShape({3, channels}) : x;
+      backward ? call.NextResult("gradients").OfType(wide).OfShape({kGradientRows, channels}) : x;
   call.Finish();
   return {.dtype = x.dtype,
           .positions = x.shape[0],

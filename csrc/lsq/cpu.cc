@@ -51,7 +51,7 @@ class Pass {
   };
 
   Stretch StretchAt(const Offsets<kBuffers>& member, int64_t element) const {
-    return {{Splat(A(problem_.low)), Splat(A(problem_.high))},
+    return {{Splat(A(problem_.low)), Splat(A(problem_.high)), problem_.codes},
             static_cast<const T*>(problem_.x) + member[kX] + element,
             static_cast<const T*>(problem_.dy) + member[kDy] + element,
             static_cast<T*>(problem_.out) + member[kOut] + element};

@@ -57,7 +57,7 @@ struct Item {
   JAX_OPS_DEVICE void Finish(const Problem& p, const Member& member,
                              const Parameters<A> (&parameters)[kDistinct],
                              Sums<A> (&sums)[kDistinct]) const {
-    const Quantiser<kConvention, A> quantiser{A(p.low), A(p.high)};
+    const Quantiser<kConvention, A> quantiser{A(p.low), A(p.high), p.codes};
     Packet<T> out;
     JAX_OPS_UNROLL
     for (int index = 0; index < kPacket<T>; ++index) {

@@ -17,6 +17,7 @@ struct Problem {
   DType dtype;
   Convention convention;
   double low, high;
+  bool codes;
   const void *x, *dy, *scale, *zero_point;  // The parameters have x's wide type.
   void* out;                                // y, or dx.
   void* sums;                               // Pairs: the sums of dy * e and of dy outside.
@@ -59,6 +60,7 @@ inline Problem Parse(Call& call, bool backward) {
           .convention = Convention(convention),
           .low = double(low),
           .high = double(high),
+          .codes = call.attributes().Int("codes") != 0,
           .x = x.data,
           .dy = dy.data,
           .scale = scale.data,

@@ -17,6 +17,7 @@ struct Terms {
 template <Convention kConvention, typename V>
 struct Quantiser {
   V low, high;
+  bool codes;  // Whether y is the code itself.
 
   // Written so that NaN passes through.
   JAX_OPS_SHARED V Clip(V v) const {
@@ -48,7 +49,7 @@ struct Quantiser {
     if constexpr (kConvention == Convention::kMegEngine) code = RoundAway(clipped);
     const V steps = code - zero_point;
     const V error = inside ? steps - ratio : kConvention == Convention::kMegEngine ? code : steps;
-    return {steps * scale, inside ? dy : V{}, dy * error, inside ? V{} : dy};
+    return {codes ? code : steps * scale, inside ? dy : V{}, dy * error, inside ? V{} : dy};
   }
 };
 

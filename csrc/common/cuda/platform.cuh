@@ -29,9 +29,12 @@ template <typename... Parameters>
 void LaunchKernel(cudaStream_t stream, void (*kernel)(Parameters...), int blocks, int threads,
                   int shared_bytes, std::type_identity_t<Parameters>... arguments) {
   const void* entry = reinterpret_cast<const void*>(kernel);
+  // The limit belongs to the function, not to this launch, so it is always set to one value: the
+  // least that any card from sm_80 on allows.
+  constexpr int kMostSharedBytes = 99 * 1024;
   if (shared_bytes > 48 * 1024) {
     CheckCuda(
-        cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+        cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
   }
   void* pointers[] = {&arguments...};
   CheckCuda(cudaLaunchKernel(entry, blocks, threads, pointers, shared_bytes, stream));
