@@ -8,6 +8,7 @@ import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -59,10 +60,13 @@ class Measurement:
         return statistics.median(self.times)
 
 
-def find_workloads() -> dict[str, Callable[[str], Workload]]:
-    """Each module of `benchmarks.ops` lists its own in `WORKLOADS`, as functions of the dtype."""
+def op_modules() -> list[ModuleType]:
     names = (f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__))
-    return {k: v for name in names for k, v in importlib.import_module(name).WORKLOADS.items()}
+    return list(map(importlib.import_module, names))
+
+
+def find_workloads() -> dict[str, Callable[[str], Workload]]:
+    return {name: make for module in op_modules() for name, make in module.WORKLOADS.items()}
 
 
 def normal(seed: int, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:

@@ -20,6 +20,11 @@ DATA = ROOT / "tests" / "data"
 BUILD = ROOT / "build" / "test"
 EMULATORS = BUILD / "tests" / "emulator"
 
+# Patterns of PTX instructions.
+SIXTEEN_BYTES = r"\.global\S*\.(v4\.[buf]32|v2\.[buf]64)"
+WIDE_LOAD, WIDE_STORE = "ld" + SIXTEEN_BYTES, "st" + SIXTEEN_BYTES
+GATHER = r"cp\.async\.cg\.shared\.global"
+
 
 @functools.cache
 def register_emulator(name="_emulator"):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from benchmarks import harness, report
-from benchmarks.ops import dropout, group_norm, lsq, prroi, resblock
 from jax_ops import _self_check
 from support import ROOT, run_python
 from tools import gpu_check
@@ -17,8 +16,8 @@ from tools import gpu_check
 
 def test_the_self_check_passes_from_any_folder(tmp_path):
     output = run_python("-m", "jax_ops", cwd=tmp_path).stdout
-    for op in ("prroi_pool", "lsq", "dropout", "octree_conv", "group_norm_silu", "resblock"):
-        assert re.search(rf"^{op} +cpu +native, \w+ .* ok$", output, re.M)
+    passed = re.findall(r"^(\w+) +cpu +native, \w+ .* ok$", output, re.M)
+    assert passed == [trial.name for trial in _self_check.trials()] and "lsq" in passed
 
 
 @pytest.mark.parametrize("factor", [1.001, np.nan])
@@ -57,16 +56,7 @@ def test_the_benchmark_command():
     assert refusal.returncode == 2 and "no workload starts with 'nothing'" in refusal.stderr
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda dtype: prroi.workload(dtype, (2, 12, 12, 4), 3, (2, 6), 2),
-        lambda dtype: lsq.workload(dtype, (64, 8), None),
-        lambda dtype: dropout.workload(dtype, (4, 8)),
-        lambda dtype: group_norm.workload(dtype, (2, 4, 4, 64)),
-        lambda dtype: resblock.workload(dtype, (2, 4, 4, 64), 1),
-    ],
-)
+@pytest.mark.parametrize("make", [make for op in harness.op_modules() for make in op.SMALL])
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
 def test_the_benchmarks_rivals_agree_with_the_ops(make, name):
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):

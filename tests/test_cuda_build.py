@@ -1,5 +1,6 @@
 """What nvcc made of the kernels. `make test` keeps the PTX, and fails if ptxas reports a spill."""
 
+import importlib
 import re
 import shutil
 import subprocess
@@ -8,12 +9,9 @@ import pytest
 
 from jax_ops._ffi import backends
 from support import BUILD
+from tools.gpu_check import OPS
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-
-SIXTEEN_BYTES = r"\.global\S*\.(v4\.[buf]32|v2\.[buf]64)"
-WIDE_LOAD, WIDE_STORE = "ld" + SIXTEEN_BYTES, "st" + SIXTEEN_BYTES
-GATHER = r"cp\.async\.cg\.shared\.global"
 
 
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
@@ -31,23 +29,10 @@ def test_the_module_loads_without_a_driver():
 
 @pytest.mark.parametrize(
     ("name", "count", "instructions"),
-    [
-        ("ByRuns", 24, [WIDE_LOAD, WIDE_STORE]),
-        ("ByColumns", 24, [WIDE_LOAD, WIDE_STORE]),
-        ("DropI[^b]", 4, [WIDE_LOAD, WIDE_STORE]),
-        (r"(Pool|Spread)I\w*Lb0E", 8, [WIDE_LOAD, WIDE_STORE]),
-        (r"DifferentiateRowsI\w*Lb0E", 4, [WIDE_LOAD]),
-        ("SweepI", 16, [WIDE_LOAD]),
-        (r"SweepI\w*WorkE[13]E", 8, [WIDE_STORE]),
-        ("Convolve|SumWeightGradient", 24, [GATHER]),
-        (r"Convolve\w*8BFloat16", 3, [r"mma\S*m16n8k16\S*\.bf16\.bf16", "ldmatrix"]),
-        (r"Convolve\w*7Float16", 3, [r"mma\S*m16n8k16\S*\.f16\.f16", "ldmatrix"]),
-        (r"Convolve\w*IfLb0E", 3, [r"mma\S*m16n8k8\S*\.tf32\.tf32", "ldmatrix"]),
-        (r"SumWeightGradient\w*Float16", 6, [r"mma\S*m16n8k16", r"ldmatrix\S*\.trans"]),
-        (r"SumWeightGradient\w*IfLb0E", 3, [r"mma\S*m16n8k8\S*\.tf32\.tf32"]),
-    ],
+    [row for op in OPS for row in getattr(importlib.import_module(f"test_{op}"), "PTX", [])],
 )
 def test_kernels_use_the_intended_instructions(kernels, name, count, instructions):
+    """An op's test file lists in PTX: a pattern of names, their number, and what each has."""
     chosen = [code for mangled, code in kernels.items() if re.search(name, mangled)]
     assert len(chosen) == count
     for instruction in instructions:

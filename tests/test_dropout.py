@@ -8,7 +8,18 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import _dropout, dropout, dropout_mask, dropout_with_mask
-from support import DATA, assert_equal, f64, load, normal, recorded, value_and_vjp, wide
+from support import (
+    DATA,
+    WIDE_LOAD,
+    WIDE_STORE,
+    assert_equal,
+    f64,
+    load,
+    normal,
+    recorded,
+    value_and_vjp,
+    wide,
+)
 
 UPSCALE, DOWNSCALE = "upscale_in_train", "downscale_in_infer"
 KEY = np.uint32([3, 5])
@@ -48,6 +59,11 @@ def make_case(shape, axis=None, mode=UPSCALE):
     # XLA draws a repeating mask once, if both passes are in one program.
     kernels = ("dropout",) * 2 if axis is None else ("dropout_mask",)
     return Case(op, make, reference, (0, 2), kernels, len(shape))
+
+
+PTX = [
+    ("DropI[^b]", 4, [WIDE_LOAD, WIDE_STORE]),
+]
 
 
 class TestContract(Contract):

@@ -8,7 +8,16 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import group_norm_silu
-from support import assert_close, assert_equal, f64, normal, value_and_vjp, wide
+from support import (
+    WIDE_LOAD,
+    WIDE_STORE,
+    assert_close,
+    assert_equal,
+    f64,
+    normal,
+    value_and_vjp,
+    wide,
+)
 
 KERNELS = "group_norm_forward", "group_norm_backward"
 
@@ -55,6 +64,12 @@ def make_case(shape, num_groups, shift=True, epsilon=1e-5):
 
     exact = functools.partial(reference, **options)
     return Case(op, make, exact, tuple(range(3 + shift)), KERNELS, shardable=1)
+
+
+PTX = [
+    ("SweepI", 16, [WIDE_LOAD]),
+    (r"SweepI\w*WorkE[13]E", 8, [WIDE_STORE]),
+]
 
 
 class TestContract(Contract):

@@ -7,7 +7,18 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import lsq, lsq_init, lsq_quantize
-from support import assert_close, assert_equal, f64, load, normal, recorded, value_and_vjp, wide
+from support import (
+    WIDE_LOAD,
+    WIDE_STORE,
+    assert_close,
+    assert_equal,
+    f64,
+    load,
+    normal,
+    recorded,
+    value_and_vjp,
+    wide,
+)
 
 CONVENTIONS = ["lsq", "megengine", "torch"]
 
@@ -57,6 +68,12 @@ def make_case(shape, axis=None, convention="lsq", vectors=(True, True), grad_sca
 
     kernels = "lsq_forward", "lsq_backward"
     return Case(op, make, functools.partial(reference, **options), (0, 1, 2), kernels, len(shape))
+
+
+PTX = [
+    ("ByRuns", 24, [WIDE_LOAD, WIDE_STORE]),
+    ("ByColumns", 24, [WIDE_LOAD, WIDE_STORE]),
+]
 
 
 class TestContract(Contract):

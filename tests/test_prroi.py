@@ -11,6 +11,8 @@ import pytest
 from contract import Case, Contract
 from jax_ops import prroi_pool
 from support import (
+    WIDE_LOAD,
+    WIDE_STORE,
     assert_close,
     assert_equal,
     f64,
@@ -97,6 +99,12 @@ def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout=
 
     op, exact = (functools.partial(function, **options) for function in (prroi_pool, reference))
     return Case(op, make, exact, (0, 1), KERNELS, shardable=int(form == "per-image"))
+
+
+PTX = [
+    (r"(Pool|Spread)I\w*Lb0E", 8, [WIDE_LOAD, WIDE_STORE]),
+    (r"DifferentiateRowsI\w*Lb0E", 4, [WIDE_LOAD]),
+]
 
 
 class TestContract(Contract):

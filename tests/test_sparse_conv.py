@@ -7,7 +7,15 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import sparse_conv
-from support import assert_close, assert_equal, f64, normal, runs_cuda_kernels, value_and_vjp
+from support import (
+    GATHER,
+    assert_close,
+    assert_equal,
+    f64,
+    normal,
+    runs_cuda_kernels,
+    value_and_vjp,
+)
 
 KERNELS = "sparse_conv_forward", "sparse_conv_transposed", "sparse_conv_weight_gradient"
 
@@ -39,6 +47,16 @@ def make_case(x_rows, y_rows, taps, x_channels, y_channels, weight_dtype=None):
     return Case(
         functools.partial(sparse_conv, precision="highest"), make, reference, (0, 1), KERNELS
     )
+
+
+PTX = [
+    ("Convolve|SumWeightGradient", 24, [GATHER]),
+    (r"Convolve\w*8BFloat16", 3, [r"mma\S*m16n8k16\S*\.bf16\.bf16", "ldmatrix"]),
+    (r"Convolve\w*7Float16", 3, [r"mma\S*m16n8k16\S*\.f16\.f16", "ldmatrix"]),
+    (r"Convolve\w*IfLb0E", 3, [r"mma\S*m16n8k8\S*\.tf32\.tf32", "ldmatrix"]),
+    (r"SumWeightGradient\w*Float16", 6, [r"mma\S*m16n8k16", r"ldmatrix\S*\.trans"]),
+    (r"SumWeightGradient\w*IfLb0E", 3, [r"mma\S*m16n8k8\S*\.tf32\.tf32"]),
+]
 
 
 class TestContract(Contract):

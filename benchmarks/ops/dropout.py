@@ -36,3 +36,4 @@ def workload(dtype: str, shape: tuple[int, ...]) -> harness.Workload:
 
 
 WORKLOADS = {"dropout-mlp": lambda dtype: workload(dtype, (4, 512, 3072))}
+SMALL = [lambda dtype: workload(dtype, (4, 8))]

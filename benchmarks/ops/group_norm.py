@@ -41,3 +41,4 @@ WORKLOADS = {
     "groupnorm-unet": lambda dtype: workload(dtype, (2, 64, 64, 320)),
     "groupnorm-vae": lambda dtype: workload(dtype, (1, 256, 256, 256)),
 }
+SMALL = [lambda dtype: workload(dtype, (2, 4, 4, 64))]

@@ -49,3 +49,4 @@ WORKLOADS = {
     "lsq-activations": lambda dtype: workload(dtype, (32, 56, 56, 64), None),
     "lsq-weights": lambda dtype: workload(dtype, (1024, 4096), -1),
 }
+SMALL = [lambda dtype: workload(dtype, (64, 8), None)]

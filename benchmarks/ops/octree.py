@@ -85,3 +85,4 @@ WORKLOADS = {
     "octree-128": lambda dtype: convolution(dtype, 128),
     "octree-build": lambda _: building(),
 }
+SMALL = [lambda dtype: convolution(dtype, 2)]

@@ -49,3 +49,4 @@ WORKLOADS = {
     "prroi-tracker": lambda dtype: workload(dtype, (30, 36, 36, 256), 16, (5, 20), 5),
     "prroi-detector": lambda dtype: workload(dtype, (1, 100, 168, 256), 512, (7, 28), 7),
 }
+SMALL = [lambda dtype: workload(dtype, (2, 12, 12, 4), 3, (2, 6), 2)]

@@ -55,3 +55,4 @@ WORKLOADS = {
     "resblock-memory-1": lambda dtype: workload(dtype, (1, 256, 256, 256), 1, timed=False),
     "resblock-memory-4": lambda dtype: workload(dtype, (1, 256, 256, 256), 4, timed=False),
 }
+SMALL = [lambda dtype: workload(dtype, (2, 4, 4, 64), 1)]
