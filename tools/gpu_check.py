@@ -115,7 +115,8 @@ def _cores() -> int:
 def run_job(job: Job, log: pathlib.Path, environment: dict[str, str], seconds: float) -> str:
     """Each job has its own process, since a fault on the device ruins all that follows it there."""
     deadline = time.monotonic() + seconds
-    environment = environment | {"XLA_FLAGS": f"{environment.get('XLA_FLAGS', '')} {job.xla_flags}"}
+    flags = f"{environment.get('XLA_FLAGS', '')} {job.xla_flags}"
+    environment = environment | {"XLA_FLAGS": flags.strip()}  # XLA takes a blank for a file name.
     with log.open("w") as output:
         for command in job.commands:
             print("$", *command, file=output, flush=True)
