@@ -53,12 +53,14 @@ def test_without_cuda_kernels_a_gpu_warns_once_and_uses_plain_jax(monkeypatch):
     lower(4)  # A second warning would be an error.
 
 
-def test_results_do_not_depend_on_the_number_of_threads():
+def test_kernels_do_not_depend_on_the_number_of_threads():
     program = """
 import hashlib, jax
 from jax_ops import _self_check
 digest = hashlib.sha256()
 for trial in _self_check.trials():
+    if trial.name == "resblock":  # It has XLA's own sums, which do depend on them.
+        continue
     for array in _self_check.prepare(trial, "ffi", jax.devices("cpu")[0])():
         digest.update(array.tobytes())
 print(digest.hexdigest())
