@@ -3,7 +3,7 @@ project(jax_ops LANGUAGES CXX)
 
 set(JAX_OPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc is found")
 set(JAX_OPS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES")
-option(JAX_OPS_EMULATOR "Build the CUDA emulator for the tests" OFF)
+option(JAX_OPS_EMULATOR "Build the CUDA emulator and the sanitizers' modules, for the tests" OFF)
 option(JAX_OPS_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -49,10 +49,14 @@ function(add_installed_extension name)
   install(TARGETS ${name} LIBRARY DESTINATION jax_ops)
 endfunction()
 
-add_installed_extension(_host csrc/common/host_module.cc csrc/octree/bindings.cc csrc/octree/builder.cc)
+file(GLOB HOST_SOURCES csrc/common/host_module.cc csrc/octree/bindings.cc csrc/octree/builder.cc)
+file(GLOB CALL_SOURCES csrc/common/call.cc csrc/common/xla_call.cc)
+file(GLOB CPU_RUNTIME csrc/common/cpu/handlers.cc csrc/common/cpu/workers.cc)
 
-add_library(call OBJECT csrc/common/call.cc csrc/common/xla_call.cc)
-add_library(cpu_runtime OBJECT csrc/common/cpu/handlers.cc csrc/common/cpu/workers.cc)
+add_installed_extension(_host ${HOST_SOURCES})
+
+add_library(call OBJECT ${CALL_SOURCES})
+add_library(cpu_runtime OBJECT ${CPU_RUNTIME})
 target_link_libraries(call PRIVATE settings)
 target_link_libraries(cpu_runtime PRIVATE settings)
 
@@ -119,5 +123,5 @@ else()
 endif()
 
 if(JAX_OPS_EMULATOR)
-  add_subdirectory(tests/emulator)
+  add_subdirectory(tests)
 endif()

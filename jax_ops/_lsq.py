@@ -223,14 +223,23 @@ def _quantise(
     return _Quantised(code, steps * scale, inside, error)
 
 
-@jax.custom_jvp
 def _straight_through(path: jax.Array, value: jax.Array) -> jax.Array:
     """Exactly `value`, with the derivative of `path`."""
+    return _second_primitive(path, value, options=_ffi.Options("xla"))[0]
+
+
+@jax.custom_jvp
+def _second(path: jax.Array, value: jax.Array) -> jax.Array:
     # Under vmap, JAX sums a batched derivative wrongly unless the value is batched with it.
     return jnp.where(True, value, path)
 
 
-_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[0]))
+_second.defjvp(lambda primals, tangents: (_second(*primals), tangents[0]))
+_second_primitive = _ffi.Kernel(
+    "straight_through",
+    twin=lambda path, value, _: (_second(path, value),),
+    results=lambda path, *_: [(path.shape, path.dtype)],
+)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -246,7 +255,8 @@ def _plain_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[jax.Arra
     quantised = _quantise(x, scale, zero_point, options)
     shift = jnp.where(quantised.inside, dx.astype(scale.dtype), -scale * dzero_point)
     dy = shift + quantised.error * dscale
-    return _plain(*primals, options), dy.astype(x.dtype)
+    (y,) = _forward(*primals, options=dataclasses.replace(options, implementation="xla"))
+    return y, dy.astype(x.dtype)
 
 
 def _plain_backward(

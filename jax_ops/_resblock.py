@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops import _ffi, _group_norm
+from jax_ops import _ffi, _group_norm, _state_dict
 from jax_ops._checks import Checks, wide_dtype
+from jax_ops.octree._sparse_conv import sum_rows
 
 Params = dict[str, dict[str, Any]]
 
@@ -63,8 +64,8 @@ def resblock(
     check = Checks("resblock")
     x = check.floats("x", x)
     check.shape("x", x, "N", "H", "W", "C")
-    for layer, arrays in _parse_mapping(check, "params", params).items():
-        _parse_mapping(check, f"params[{layer!r}]", arrays)
+    for layer, arrays in _state_dict.parse_mapping(check, "params", params).items():
+        _state_dict.parse_mapping(check, f"params[{layer!r}]", arrays)
     entries = {(layer, name): v for layer, arrays in params.items() for name, v in arrays.items()}
     layers = _parse_layers(check, entries, x.shape[3], _OURS)
     if temb is not None:
@@ -92,34 +93,10 @@ def resblock_params_from_torch(state_dict: Mapping[str, Any], prefix: str = "") 
             outside it are ignored. One inside that is missing, left over or misshapen is an error.
     """
     check = Checks("resblock_params_from_torch")
-    _parse_mapping(check, "state_dict", state_dict)
-    if not isinstance(prefix, str):
-        check.refuse("prefix", "be a str", repr(prefix), TypeError)
-    prefix = prefix.removesuffix(".") + "." if prefix else ""
-    entries = {}
-    for key in (key for key in state_dict if key.startswith(prefix)):
-        layer, _, name = key.removeprefix(prefix).rpartition(".")
-        entries[layer, name] = _from_tensor(state_dict[key])
+    prefix, arrays = _state_dict.entries_under(check, state_dict, prefix)
+    entries = {key.rpartition(".")[::2]: array for key, array in arrays.items()}
     layers = _parse_layers(check, entries, "Cin", _Format(prefix, torch=True))
     return jax.tree.map(jnp.asarray, layers)
-
-
-def _parse_mapping(check: Checks, name: str, value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        check.refuse(name, "be a mapping", type(value).__name__, TypeError)
-    if odd := [key for key in value if not isinstance(key, str)]:
-        check.refuse(name, "have str keys", repr(odd[0]), TypeError)
-    return value
-
-
-def _from_tensor(value: Any) -> Any:
-    """NumPy refuses a torch tensor that needs a gradient, is on a GPU, or is bfloat16."""
-    if not hasattr(value, "detach"):
-        return value
-    value = value.detach().cpu()
-    if "bfloat16" in str(value.dtype):
-        return np.asarray(value.float()).astype(jnp.bfloat16)
-    return np.asarray(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,11 +122,6 @@ class _Format:
 _OURS = _Format("", torch=False)
 
 
-def _abridged(labels: list[str]) -> str:
-    """A wrong prefix leaves a whole model over."""
-    return ", ".join(labels[:12]) + (f" and {len(labels) - 12} more" if len(labels) > 12 else "")
-
-
 def _parse_layers(
     check: Checks, entries: dict[tuple[str, str], Any], in_channels: int | str, source: _Format
 ) -> Params:
@@ -157,12 +129,8 @@ def _parse_layers(
     present = {layer for layer, _ in entries}
     names = [layer for layer in _WEIGHT_NAMES if layer in present or layer not in _OPTIONAL]
     wanted = [source.key(layer, name) for layer in names for name in (_WEIGHT_NAMES[layer], "bias")]
-    faults = {
-        "missing": [source.label(*key) for key in wanted if key not in entries],
-        "left over": [source.label(*key) for key in entries if key not in wanted],
-    }
-    if lists := [f"{kind}: {_abridged(labels)}" for kind, labels in faults.items() if labels]:
-        raise ValueError(f"{check.op}: the entries must be those of one block; {'; '.join(lists)}")
+    labels = ([source.label(*key) for key in keys] for keys in (wanted, entries))
+    _state_dict.check_names(check, "those of one block", *labels)
 
     layers: Params = {layer: {} for layer in names}
 
@@ -217,7 +185,23 @@ def _resblock(x: jax.Array, params: Params, temb: jax.Array | None, options: _Op
     if "conv_shortcut" in params:
         x = _convolve(x, params["conv_shortcut"]["kernel"], options)
         offset += bias("conv_shortcut")
-    return _computed_once((y.astype(wide) + x.astype(wide) + offset[:, None, None]).astype(x.dtype))
+    return (_plain_sum if options.implementation == "xla" else _native_sum)(y, x, offset, options)
+
+
+def _plain_sum(y: jax.Array, x: jax.Array, offset: jax.Array, options: _Options) -> jax.Array:
+    total = y.astype(offset.dtype) + x.astype(offset.dtype) + offset[:, None, None]
+    return _computed_once(total.astype(x.dtype))
+
+
+def _sum_backward(options: _Options, _: None, dy: jax.Array) -> tuple[jax.Array, ...]:
+    rows = jax.lax.collapse(dy, 1, 3)
+    every = jnp.ones_like(dy, bool, shape=rows.shape[1:2])
+    return dy, dy, jax.vmap(lambda own: sum_rows(own, every, options))(rows).sum(0, keepdims=True)
+
+
+_native_sum = _ffi.differentiable(
+    lambda y, x, offset, options: (_plain_sum(y, x, offset, options), None), _sum_backward
+)
 
 
 @jax.custom_jvp

@@ -1,10 +1,13 @@
 import os
+import sys
 
 import jax
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("contract", "support")
+from builds import import_built
+
+pytest.register_assert_rewrite("contract", "sharding", "support")
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -12,7 +15,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 def pytest_configure():
-    """JAX_OPS_EMULATE names an emulator's module, which then stands in for the CPU kernels."""
+    """JAX_OPS_SANITIZE swaps in the sanitizers' builds, and JAX_OPS_EMULATE names an emulator."""
+    if os.environ.get("JAX_OPS_SANITIZE"):
+        os.environ["JAX_OPS_CPU_ISA"] = "baseline"
+        sys.modules["jax_ops._host"] = import_built("_host_sanitized")
+        sys.modules["jax_ops._cpu_baseline"] = import_built("_cpu_sanitized")
     if name := os.environ.get("JAX_OPS_EMULATE"):
         from jax_ops._ffi import backends
         from support import register_emulator
@@ -22,8 +29,8 @@ def pytest_configure():
 
 def pytest_generate_tests(metafunc):
     """A contract test takes `case` from its class's `cases`, and so on."""
-    for fixture in ("case", "edge", "large"):
-        if fixture in metafunc.fixturenames:
+    for fixture in ("case", "edge", "large", "layout"):
+        if metafunc.cls and fixture in metafunc.fixturenames:
             cases = getattr(metafunc.cls, fixture + "s")
             metafunc.parametrize(fixture, cases.values(), ids=cases.keys())
 
@@ -43,6 +50,14 @@ def dtype(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def quick_compiles():
+    """Most of a small test's time is LLVM's. XLA's own passes still run."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

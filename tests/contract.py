@@ -5,6 +5,7 @@ An op's test file subclasses `Contract`. Every result is compared with that file
 
 import dataclasses
 import functools
+import importlib
 import itertools
 from collections.abc import Callable
 
@@ -14,8 +15,10 @@ import numpy as np
 import pytest
 
 import jax_ops
-from jax_ops._ffi import backends
+from jax_ops._ffi import backends, custom_call
+from sharding import ShardingContract
 from support import assert_close, assert_equal, f64, kernel_calls, normal
+from tools.gpu_check import OPS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Case:
     shardable: int = 0  # How many leading axes of the data may be sharded.
     # For an op that is a chain of kernels: how many times half-precision values are rounded.
     roundings: int = 1
+    # By kernel, the (buffer, axis) pairs whose size no other buffer fixes. Axes count from the end.
+    free_axes: dict[str, set] = dataclasses.field(default_factory=dict)
 
     def function(self, implementation):
         return functools.partial(self.op, implementation=implementation)
@@ -86,14 +91,8 @@ class Case:
         return len(self.make(np.random.default_rng(0), np.dtype(np.float32)))
 
 
-def mesh_of(kind, shape=(4,), names=("a",)):
-    if jax.device_count() < 4:
-        pytest.skip("needs four devices")
-    types = (getattr(jax.sharding.AxisType, kind),) * len(shape)
-    return jax.make_mesh(shape, names, axis_types=types, devices=jax.devices()[:4])
-
-
-class Contract:
+@pytest.mark.usefixtures("quick_compiles")
+class Contract(ShardingContract):
     cases: dict[str, Case]  # Go through every transformation.
     edges: dict[str, Case]  # Empty inputs, odd sizes and other options: values and gradients.
     larges: dict[str, Case]  # Sizes that fill a GPU.
@@ -253,6 +252,59 @@ class Contract:
         for found, expected in zip(products("ffi"), products("xla"), strict=True):
             assert_close(found, expected, 1e-10)
 
+    @pytest.mark.transformation
+    def test_hessians_with_scan_match_those_on_the_twin(self, case, x64, rng):
+        """On a plane through all the arguments, so that the Hessian is small."""
+        (_, *args), _ = case.sample(rng, np.float64)
+        planes = {i: normal(rng, (*args[i].shape, 2), np.float64) / 99 for i in case.differentiable}
+        points, weights = np.array([[0.5, -1], [0.25, 0.75]]), np.array([1.0, 2.0])
+
+        def loss(at, implementation):
+            moved = (x + planes[i] @ at if i in planes else x for i, x in enumerate(args))
+            return jnp.sin(case.op(*moved, implementation=implementation)).sum()
+
+        def scanned(shift, implementation):
+            return weights @ jax.lax.map(lambda at: loss(at + shift, implementation), points)
+
+        plain = jax.jit(jax.hessian(functools.partial(loss, implementation="xla")))
+        expected = np.stack([plain(at) for at in points])
+        assert np.abs(expected).min() > 0
+        inside = functools.partial(jax.hessian(loss), implementation="ffi")
+        assert_close(jax.lax.map(inside, points), expected, 1e-10)
+        # A chain of kernels takes long to compile, and its parts' twins have their own tests.
+        for implementation in ("ffi", "xla")[: 1 + (case.roundings == 1)]:
+            outside = jax.jit(jax.hessian(scanned), static_argnums=1)(np.zeros(2), implementation)
+            assert_close(outside, np.tensordot(weights, expected, 1), 1e-10)
+
+    @pytest.mark.numerics
+    def test_handlers_refuse_mismatched_buffers(self, case, rng, monkeypatch):
+        """Each real call is made again directly, with one buffer changed."""
+        calls, bind = {}, custom_call._custom_call_p.bind
+
+        def record(*operands, target, results, attributes, **rest):
+            types = [(x.shape, x.dtype) for x in operands]
+            calls[target] = types + list(results), len(operands), dict(attributes)
+            return bind(*operands, target=target, results=results, attributes=attributes, **rest)
+
+        monkeypatch.setattr(custom_call._custom_call_p, "bind", record)
+        jax.jit(case.with_gradients(case.function("ffi"))).lower(*case.sample(rng)[0])
+        assert calls
+        for target, (types, operands, attributes) in calls.items():
+            (kernel,) = kernel_calls(f"custom_call @{target}")
+            assert handler_accepts(target, types, operands, attributes)
+            accepted = set()
+            for index, (shape, dtype) in enumerate(types):
+                if dtype == np.uint8:  # Scratch, which may have any size that is enough.
+                    continue
+                changes = {"rank": ((*shape, 2), dtype), "dtype": (shape, np.dtype(np.uint8))}
+                for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 1):
+                    changes[axis] = tuple(shape - np.eye(len(shape), dtype=int)[axis]), dtype
+                for name, changed in changes.items():
+                    others = [*types[:index], changed, *types[index + 1 :]]
+                    if handler_accepts(target, others, operands, attributes):
+                        accepted.add((index, name))
+            assert accepted <= case.free_axes.get(kernel, set()), (kernel, types)
+
     def test_export_round_trip(self, case, rng):
         inputs, expected = case.sample(rng)
         run = jax.jit(case.with_gradients(case.function("auto")))
@@ -278,45 +330,27 @@ class Contract:
         with pytest.raises(ValueError, match="implementation must be 'auto' or 'xla' on tpu"):
             lower("ffi")
 
-    @pytest.mark.parametrize(
-        ("kind", "size"), [("Auto", 8), ("Auto", 7), ("Explicit", 8), ("Manual", 8)]
-    )
-    def test_sharded_batch_with_shared_parameters(self, case, implementation, kind, size, rng):
-        mesh = mesh_of("Explicit" if kind == "Explicit" else "Auto")
-        sharding = jax.NamedSharding(mesh, jax.P("a"))
-        inputs, expected = case.batch(rng, [0], size)
-        others = case.arity - 1
-        batched = jax.vmap(case.function(implementation), (0, *[None] * others))
-        if kind == "Manual":
-            specs = jax.P("a"), *[jax.P()] * others
-            batched = jax.shard_map(batched, mesh=mesh, in_specs=specs, out_specs=jax.P("a"))
 
-        def run(dy, data, *rest):
-            place = jax.reshard if kind == "Explicit" else jax.lax.with_sharding_constraint
-            return case.with_gradients(batched)(*place((dy, data), sharding), *rest)
+def handler_accepts(target, types, operands, attributes):
+    results = [jax.ShapeDtypeStruct(*buffer) for buffer in types[operands:]]
+    typed = {
+        name: np.asarray(value, np.float64 if isinstance(value, float) else np.int64)[()]
+        for name, value in attributes.items()
+    }
+    try:
+        buffers = (np.zeros(*buffer) for buffer in types[:operands])
+        jax.block_until_ready(jax.ffi.ffi_call(target, results)(*buffers, **typed))
+    except (ValueError, RuntimeError) as error:
+        assert "INVALID_ARGUMENT: jax_ops_" in str(error)
+        return False
+    return True
 
-        with jax.set_mesh(mesh):
-            compiled = jax.jit(run).lower(*inputs).compile()
-            case.check(compiled(*inputs), case.summed(expected, [0]), inputs)
-        # A result that the mesh does not divide is gathered on its way out of the program.
-        assert size % 4 or "all-gather" not in compiled.as_text()
 
-    @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-    def test_data_sharded_along_any_axis(self, case, kind, rng):
-        mesh = mesh_of(kind, (2, 2), ("a", "b"))
-        (dy, data, *rest), expected = case.sample(rng)
-        for axis in range(data.ndim):
-            if kind == "Explicit" and data.shape[axis] % 2:
-                continue
-            spec = jax.P(*[None] * axis, "a")
-
-            def run(dy, data, *rest, spec=spec, free=axis < case.shardable):
-                place = jax.reshard if kind == "Explicit" else jax.lax.with_sharding_constraint
-                dy = place(dy, spec) if free else dy
-                return case.with_gradients(case.function("ffi"))(dy, place(data, spec), *rest)
-
-            with jax.set_mesh(mesh):
-                compiled = jax.jit(run).lower(dy, data, *rest).compile()
-                case.check(compiled(dy, data, *rest), expected, (dy, data, *rest))
-            if axis < case.shardable and data.shape[axis] % 2 == 0:
-                assert "all-gather" not in compiled.as_text()
+def from_every_contract(table):
+    """The entries of a table, such as "cases", of every op."""
+    modules = {op: importlib.import_module(f"test_{op}") for op in OPS}
+    return {
+        f"{op}-{name}": entry
+        for op, module in modules.items()
+        for name, entry in getattr(module.TestContract, table).items()
+    }

@@ -1,8 +1,6 @@
 """What the tests share."""
 
 import functools
-import importlib.machinery
-import importlib.util
 import os
 import pathlib
 import re
@@ -12,13 +10,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from builds import BUILD, import_built
 from jax_ops._ffi import backends
 
 ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-BUILD = ROOT / "build" / "test"
-EMULATORS = BUILD / "tests" / "emulator"
 
 # Patterns of PTX instructions.
 SIXTEEN_BYTES = r"\.global\S*\.(v4\.[buf]32|v2\.[buf]64)"
@@ -28,11 +26,13 @@ GATHER = r"cp\.async\.cg\.shared\.global"
 
 @functools.cache
 def register_emulator(name="_emulator"):
-    spec = importlib.machinery.PathFinder.find_spec(name, [str(EMULATORS)])
-    assert spec, f"{name} is not built: run `make test-build`"
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return backends.register("emulator", module, "cpu", prefix="jax_ops_emulated_")
+    return backends.register("emulator", import_built(name), "cpu", prefix="jax_ops_emulated_")
+
+
+def sanitizer_environment():
+    if not (preload := BUILD / "tests" / "asan_preload.txt").exists():
+        pytest.skip("the sanitizers' builds need GCC")
+    return {"LD_PRELOAD": preload.read_text().strip(), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def runs_cuda_kernels():
@@ -105,3 +105,11 @@ def run_python(*args, cwd=ROOT, check=True, **environment):
     )
     assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result
+
+
+def run_function(function, *args, **environment):
+    """Calls a function of a test module in a new process, and gives what it prints."""
+    module, name = function.__module__, function.__name__
+    program = f"import conftest, {module}; {module}.{name}(*{args!r})"
+    environment |= {"PYTHONPATH": str(ROOT / "tests"), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    return run_python("-c", program, **environment).stdout

@@ -1,6 +1,5 @@
-"""Loading, the choice of instruction set, threads, and handlers that are called wrongly."""
+"""Loading, the choice of instruction set, and handlers that are called wrongly."""
 
-import concurrent.futures
 import types
 
 import jax
@@ -8,8 +7,8 @@ import numpy as np
 import pytest
 
 import jax_ops
-from contract import mesh_of
 from jax_ops._ffi import backends, kernel
+from sharding import mesh_of
 from support import assert_equal, kernel_calls, normal, run_python
 
 AVAILABLE = backends.host.instruction_sets()
@@ -51,36 +50,6 @@ def test_without_cuda_kernels_a_gpu_warns_once_and_uses_plain_jax(monkeypatch):
     with pytest.warns(UserWarning, match="no CUDA kernels"):
         assert kernel_calls(lower(3)) == []
     lower(4)  # A second warning would be an error.
-
-
-def test_kernels_do_not_depend_on_the_number_of_threads():
-    program = """
-import hashlib, jax
-from jax_ops import _self_check
-digest = hashlib.sha256()
-for trial in _self_check.trials():
-    if trial.name == "resblock":  # It has XLA's own sums, which do depend on them.
-        continue
-    for array in _self_check.prepare(trial, "ffi", jax.devices("cpu")[0])():
-        digest.update(array.tobytes())
-print(digest.hexdigest())
-"""
-    digests = {run_python("-c", program, NPROC=count).stdout for count in ("1", "2", "7")}
-    assert len(digests) == 1
-
-
-def test_calls_from_many_threads_agree(rng):
-    x, weight = normal(rng, (4000, 16)), normal(rng, (9, 16, 16))
-    table = rng.integers(-2000, 4000, (4000, 9), np.int32)
-    gradient = jax.jit(jax.grad(lambda w, x: (jax_ops.sparse_conv(x, w, table) ** 2).sum()))
-
-    def run(index):
-        device = jax.devices()[index % jax.device_count()]
-        return np.asarray(gradient(*jax.device_put((weight, x), device)))
-
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        for result in pool.map(run, range(32)):
-            assert_equal(result, run(0))
 
 
 @pytest.mark.parametrize("shape", [(8, 12, 6), (7, 5, 6)])

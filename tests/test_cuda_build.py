@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from builds import BUILD
 from jax_ops._ffi import backends
-from support import BUILD
 from tools.gpu_check import OPS
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -8,6 +8,7 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import _dropout, dropout, dropout_mask, dropout_with_mask
+from sharding import Layout
 from support import (
     DATA,
     WIDE_LOAD,
@@ -58,7 +59,15 @@ def make_case(shape, axis=None, mode=UPSCALE):
 
     # XLA draws a repeating mask once, if both passes are in one program.
     kernels = ("dropout",) * 2 if axis is None else ("dropout_mask",)
-    return Case(op, make, reference, (0, 2), kernels, len(shape))
+    free = {"dropout_mask": {(3, index - len(shape)) for index in range(len(shape))}}
+    return Case(op, make, reference, (0, 2), kernels, len(shape), free_axes=free)
+
+
+def make_layout(axis):
+    def make(rng, i, j):
+        return make_case((i, 3, j)).make(rng, np.dtype(np.float32))
+
+    return Layout(make_case((), axis).op, make, "i.j,,->i.j", 0, local=True)
 
 
 PTX = [
@@ -77,6 +86,7 @@ class TestContract(Contract):
         "one-draw": make_case((3, 5), axis=()),
         "long-mask": make_case((2, 3, 1031), axis=(1, 2), mode=DOWNSCALE),
     }
+    layouts = {"dense": make_layout(None), "repeating": make_layout((1, 2))}
     larges = {"dense": make_case((9, 1025, 3071))}
 
 
@@ -130,13 +140,30 @@ def test_recorded_vectors(path):
         assert (np.abs(array[finite] - expected[finite]) <= 2 * last_place).all()
 
 
-@pytest.mark.parametrize("kind", ["threefry2x32", "rbg", "unsafe_rbg"])
+@pytest.mark.parametrize(
+    "kind", ["threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg"]
+)
 def test_typed_keys_use_their_data_words(kind, implementation):
     keys = jax.random.split(jax.random.key(7, impl=kind), 2)
     draw = lambda key: dropout_mask(key, (3, 11), 0.4, implementation=implementation)  # noqa: E731
     expected = [reference_mask(words, (3, 11), 0.4) for words in jax.random.key_data(keys)]
     assert_equal(draw(keys[0]), expected[0])
     assert_equal(jax.vmap(draw)(keys), expected)
+    x = np.ones((3, 11), np.float32)
+    drop = jax.vmap(lambda key: dropout(key, x, 0.4, implementation=implementation) != 0)
+    assert_equal(drop(keys), expected)
+    assert_equal(drop(jax.random.key_data(keys)), expected)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("shape", [(2**31 + 1003,), (2**21 + 1, 1027)])
+def test_more_than_2_to_the_31_elements(shape):
+    run = jax.jit(lambda x: value_and_vjp(lambda x: dropout(KEY, x, 0.5), x, x))
+    for found in run(jnp.ones(shape, jnp.bfloat16)):
+        flat = np.asarray(found).reshape(-1)
+        for first in (0, 2**31 - 500, flat.size - 1000):
+            expected = 2 * reference_mask(KEY, (1000,), 0.5, first=first)
+            assert_equal(flat[first : first + 1000], expected)
 
 
 @pytest.mark.numerics
@@ -168,6 +195,8 @@ def test_extreme_rates(mode, axis, implementation, rng):
     for rate, factor in ((0, 1), (1, 0)):
         assert_equal(op(rate), f64(x) * factor)
         assert_equal(dropout_with_mask(x, 1 - factor, rate, mode=mode), f64(x) * factor)
+        evaluated = dropout(None, x, jnp.bfloat16(rate), deterministic=True, **options)
+        assert_equal(evaluated, f64(x) * (factor if mode == DOWNSCALE else 1))
     for rate, factor in ((0.0, 1), (-3.0, 1), (1.0, 0), (np.inf, 0), (np.nan, np.nan)):
         assert_equal(jax.jit(op)(rate), f64(x) * factor)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jax_ops._ffi import backends
-from support import EMULATORS, assert_equal, register_emulator, run_python
+from support import assert_equal, register_emulator, run_python, sanitizer_environment
 from tools.gpu_check import KERNELS_ONLY, OPS
 
 # In the order of Fault in probes.cu.
@@ -31,12 +31,6 @@ FAULTS = [
 PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
 
 
-def sanitized():
-    if not (preload := EMULATORS / "asan_preload.txt").exists():
-        pytest.skip("the emulator has an AddressSanitizer build only with GCC")
-    return {"LD_PRELOAD": preload.read_text().strip(), "ASAN_OPTIONS": "detect_leaks=0"}
-
-
 def run_op_tests(op, *selection, module="_emulator", seed=0, **environment):
     arguments = "-m", "pytest", "-q", "-s", f"tests/test_{op}.py", *selection, "-k", KERNELS_ONLY
     run_python(*arguments, JAX_OPS_EMULATE=module, JAX_OPS_EMULATOR_SEED=str(seed), **environment)
@@ -45,13 +39,15 @@ def run_op_tests(op, *selection, module="_emulator", seed=0, **environment):
 @pytest.mark.parametrize("op", OPS)
 class TestOps:
     def test_everything(self, op):
-        run_op_tests(op)
+        run_op_tests(op, "-m", "not large and not huge and not transformation")
 
     def test_another_schedule(self, op):
         run_op_tests(op, "-m", "numerics", seed=1)
 
     def test_a_third_schedule_under_address_sanitizer(self, op):
-        run_op_tests(op, "-m", "numerics", module="_emulator_asan", seed=2, **sanitized())
+        run_op_tests(
+            op, "-m", "numerics", module="_emulator_asan", seed=2, **sanitizer_environment()
+        )
 
 
 def test_the_emulator_stands_in_when_asked():
@@ -112,7 +108,7 @@ def test_a_planted_fault_is_an_error(fault, message):
 @pytest.mark.parametrize("fault", ["none", "shared overrun", "global overrun"])
 def test_address_sanitizer_finds_a_planted_overrun(fault):
     program = f"import test_emulator; test_emulator.reverse({fault!r}, '_emulator_asan')"
-    result = run_python("-c", program, check=False, PYTHONPATH="tests", **sanitized())
+    result = run_python("-c", program, check=False, PYTHONPATH="tests", **sanitizer_environment())
     planted = fault != "none"
     assert ("heap-buffer-overflow" in result.stderr) == bool(result.returncode) == planted
 

@@ -8,6 +8,7 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import group_norm_silu
+from sharding import Layout
 from support import (
     WIDE_LOAD,
     WIDE_STORE,
@@ -85,6 +86,14 @@ class TestContract(Contract):
         "no-samples": make_case((0, 5, 6), 2),
         "no-positions": make_case((2, 0, 6), 2),
         "no-channels": make_case((2, 5, 0), 2),
+    }
+    layouts = {
+        "batch": Layout(
+            make_case((), 2).op,
+            lambda rng, i, _: make_case((i, 3, 5, 6), 2).make(rng, np.float32),
+            "i,,,i->i",
+            shared_gradients=2,
+        )
     }
     larges = {
         "unet": make_case((8, 64, 64, 320), 32),

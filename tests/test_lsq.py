@@ -7,6 +7,7 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import lsq, lsq_init, lsq_quantize
+from sharding import Layout
 from support import (
     WIDE_LOAD,
     WIDE_STORE,
@@ -70,6 +71,16 @@ def make_case(shape, axis=None, convention="lsq", vectors=(True, True), grad_sca
     return Case(op, make, functools.partial(reference, **options), (0, 1, 2), kernels, len(shape))
 
 
+def make_layout(axes, axis):
+    data = axes.split(",")[0]
+
+    def make(rng, i, j):
+        shape = [{"i": i, "j": j, ".": 4}[name] for name in data]
+        return make_case(shape, axis).make(rng, np.dtype(np.float32))
+
+    return Layout(make_case((), axis).op, make, f"{axes}->{data}", 2)
+
+
 PTX = [
     ("ByRuns", 24, [WIDE_LOAD, WIDE_STORE]),
     ("ByColumns", 24, [WIDE_LOAD, WIDE_STORE]),
@@ -95,6 +106,11 @@ class TestContract(Contract):
         "wide-rows": make_case((261, 2053), 1),
         "scalar-step": make_case((11, 17), 1, vectors=(False, True)),
         "scalar-zero-point": make_case((11, 17), 1, "megengine", vectors=(True, False)),
+    }
+    layouts = {
+        "per-tensor": make_layout("j.i,,", None),
+        "sharded-step": make_layout("ij.,j,j", 1),
+        "replicated-step": make_layout(".ij,,", 0),
     }
     larges = {
         "per-tensor": make_case((64, 56, 56, 129)),
@@ -178,6 +194,36 @@ def test_zero_and_negative_steps(scale, expected, implementation):
     found = value_and_vjp(op, np.ones(2, np.float32), np.float32([1, -9]), np.float32(scale))
     for array, wanted in zip(found, expected, strict=True):
         assert_equal(array, wanted)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_a_step_gradient_over_millions_of_bfloat16_values(axis, implementation, rng):
+    """All terms have one sign, so that a sum in too few bits would stall."""
+    x = rng.uniform(3, 4, (2**21 + 1, 2)[:: 1 if axis else -1]).astype(jnp.bfloat16)
+    dy, scale = x / 4, np.full(() if axis is None else 2, 0.3, np.float32)
+    options = {"qmin": -4, "qmax": 3, "axis": axis, "convention": "lsq"}
+    op = functools.partial(lsq, x, **options, implementation=implementation)
+    _, vjp = reference(x, scale, np.float32(0), **options)
+    assert_close(value_and_vjp(op, dy.astype(x.dtype), scale)[1], vjp(f64(dy))[1])
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("axis", [None, 1])
+def test_more_than_2_to_the_31_elements(axis, rng):
+    rows, row = 2**21 + 3, normal(rng, 1025, jnp.bfloat16)
+    last, scale = row[::-1] * 2, np.full(() if axis is None else 1025, 0.3, np.float32)
+    options = {"qmin": -4, "qmax": 3, "axis": axis, "convention": "lsq"}
+    x = jax.jit(lambda: jnp.where(jnp.arange(rows)[:, None] < rows - 1, row[None], last[None]))()
+    run = jax.jit(lambda x, s: value_and_vjp(functools.partial(lsq, **options), x, x, s))
+    y, dx, dscale = map(np.asarray, run(x, scale))
+    total = 0
+    for index, values, count in ((0, row, 1), (-2, row, rows - 2), (-1, last, 1)):
+        expected, vjp = reference(values[None], scale, np.float32(0), **options)
+        assert_close(y[index], expected[0])
+        assert_equal(dx[index], vjp(f64(values[None]))[0][0])
+        total += count * vjp(f64(values[None]))[1]
+    assert_close(dscale, total)
 
 
 @pytest.mark.numerics

@@ -1,13 +1,22 @@
 import dataclasses
 import itertools
+import os
 import pickle
+import re
 
 import jax
 import numpy as np
 import pytest
 
 from jax_ops import build_octree
-from jax_ops.octree import Capacity, CapacityError, bounding_cube, normalize_points, plan_capacity
+from jax_ops.octree import (
+    Capacity,
+    CapacityError,
+    bounding_cube,
+    normalize_points,
+    plan_capacity,
+    stack,
+)
 from support import DATA, assert_close, assert_equal, load, recorded, run_python
 
 POINTS = np.float32(
@@ -45,6 +54,10 @@ def test_recorded_vectors(path):
 def test_against_sets_of_cells(depth, full_depth, batch_size, rng):
     points = np.concatenate([POINTS, rng.uniform(-1, 1, (20, 3)).astype(np.float32) ** 5])
     ids = rng.integers(max(batch_size - 1, 1), size=len(points))
+    check_against_sets_of_cells(points, ids, depth, full_depth, batch_size)
+
+
+def check_against_sets_of_cells(points, ids, depth, full_depth, batch_size):
     tree = build_octree(points, depth, full_depth, batch_id=ids, batch_size=batch_size)
     finest = np.minimum(np.floor((points + 1) * 2 ** (depth - 1)), 2**depth - 1).astype(int)
 
@@ -66,10 +79,9 @@ def test_against_sets_of_cells(depth, full_depth, batch_size, rng):
         for flag, cells in ((False, nodes), (True, nonempty)):
             rows = {cell: row for row, cell in enumerate(cells)}
             table = [[rows.get(tuple(np.add(cell, step)), -1) for step in steps] for cell in cells]
-            assert_equal(tree.neighbors(level, nonempty=flag), table)
-            assert_equal(
-                np.column_stack([tree.batch_id(level, flag), tree.coords(level, flag)]), cells
-            )
+            assert tree.neighbors(level, nonempty=flag).tolist() == table
+            found = np.column_stack([tree.batch_id(level, flag), tree.coords(level, flag)])
+            assert found.tolist() == list(map(list, cells))
             assert tree.keys(level, flag).tolist() == list(map(key, cells))
         assert_equal(tree.children(level), [rows.get(node, -1) for node in nodes])
 
@@ -173,6 +185,42 @@ except RuntimeError:
     print("no backend can start")
 """
     assert "no backend can start" in run_python("-c", program, JAX_PLATFORMS="absent").stdout
+
+
+@pytest.mark.skipif("JAX_OPS_SANITIZE" in os.environ, reason="the sanitizer reserves terabytes")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("depth=16, full_depth=16", r"depth 11 must have fewer than 2\^31 nodes"),
+        ("depth=10, full_depth=10", "fits in the machine's"),
+        ("depth=5, full_depth=5, batch_size=32768", "fits in the machine's"),
+    ],
+)
+def test_a_tree_too_large_is_refused_before_it_takes_memory(arguments, message):
+    program = f"""
+import os, resource, jax_ops
+pages = int(open("/proc/self/statm").read().split()[0])
+resource.setrlimit(resource.RLIMIT_AS, [pages * resource.getpagesize() + 50_000_000] * 2)
+os.sysconf = dict(SC_PHYS_PAGES=2**24, SC_PAGE_SIZE=4096).get  # The same on a larger machine.
+jax_ops.build_octree([[0, 0, 0]], {arguments})
+"""
+    error = run_python("-c", program, check=False).stderr.splitlines()[-1]
+    assert re.match(f"ValueError: build_octree: .*{message}", error)
+
+
+def test_stacking(rng):
+    clouds = [rng.uniform(-1, 1, (count, 3)) for count in (9, 30)]
+    exact = [build_octree(cloud, 4) for cloud in clouds]
+    trees = [build_octree(cloud, 4, capacity=plan_capacity(exact)) for cloud in clouds]
+    stacked = stack(iter(trees))
+    assert isinstance(stacked.children(4), np.ndarray)
+    assert_equal(stacked.num_nodes(4), [tree.num_nodes(4) for tree in exact])
+    assert_equal(jax.vmap(lambda t: t.coords(3, True))(stacked), [t.coords(3, True) for t in trees])
+    assert_same_tree(jax.jit(stack)(trees), stacked)
+    with pytest.raises(ValueError, match=r"^stack: .*one capacity.*non-empty rows.*octrees\[1\]"):
+        stack(exact)
+    with pytest.raises(ValueError, match=r"^stack: .*None for the channels of normals, got 3"):
+        stack([exact[0], build_octree(clouds[0], 4, normals=clouds[0])])
 
 
 def test_normalising_keeps_the_detail_of_map_coordinates():

@@ -5,12 +5,13 @@ import math
 import jax
 import numpy as np
 import pytest
-from test_sparse_conv import KERNELS
+from test_sparse_conv import FREE_AXES, KERNELS
 from test_sparse_conv import reference as sparse_reference
 
 from contract import Case, Contract
 from jax_ops import build_octree, octree_conv, octree_deconv
-from jax_ops.octree import plan_capacity
+from jax_ops.octree import plan_capacity, stack
+from sharding import Layout
 from support import assert_close, assert_equal, f64, load, normal, recorded, value_and_vjp, wide
 
 
@@ -41,8 +42,9 @@ def table_from_cells(tree, fine, extents, stride, nonempty):
     return np.where(live[:, None], np.int32(table).reshape(-1, len(offsets)), -1), live
 
 
-def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3):
-    channels = 3 * groups, 2 * groups  # At the fine depth, and at the coarse one.
+def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3, widths=(3, 2)):
+    """`widths` are a group's channels at the fine depth, and at the coarse one."""
+    channels = [width * groups for width in widths]
     depth = fine - (stride - 1) * transposed
 
     def make(rng, dtype):
@@ -54,7 +56,7 @@ def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3
     def reference(x, weight, bias):
         table, live = table_from_cells(tree, fine, extents, stride, nonempty)
         biased = tree.mask(fine, nonempty) if transposed else live
-        blocks = np.kron(np.eye(groups), np.ones((3, 2)))
+        blocks = np.kron(np.eye(groups), np.ones(widths))
         dense = np.tile(weight, (1, groups, 1)) * blocks
         if transposed:
             y, _ = sparse_reference(np.zeros((len(biased), channels[0])), dense, table)[1](f64(x))
@@ -67,7 +69,7 @@ def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3
                 _, ddense = back(f64(x))
             else:
                 dx, ddense = sparse_reference(x, dense, table)[1](dy)
-            dweight = (ddense * blocks).reshape(len(weight), groups, 3, -1).sum(1)
+            dweight = (ddense * blocks).reshape(len(weight), groups, widths[0], -1).sum(1)
             return dx, dweight, dy[biased].sum(0)
 
         return y + biased[:, None] * f64(bias), vjp
@@ -77,7 +79,24 @@ def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3
         options |= {"bias": bias, "precision": "highest", "implementation": implementation}
         return (octree_deconv if transposed else octree_conv)(x, weight, tree, depth, **options)
 
-    return Case(op, make, reference, (0, 1, 2), KERNELS)
+    kernels = *KERNELS, KERNELS[2]  # The last sums the bias.
+    return Case(op, make, reference, (0, 1, 2), kernels, free_axes=FREE_AXES)
+
+
+def make_layout(function, depth, taps, nonempty, **options):
+    def make(rng, members, _):
+        trees = stack(build_octree(clouds(n % 4), 3, 1, capacity=PADDED) for n in range(members))
+        x = normal(rng, (members, trees.num_rows(depth, nonempty), 4))
+        return x, normal(rng, (taps, 4, 4)), normal(rng, 4), trees
+
+    def op(*arrays, implementation):
+        def member(x, weight, bias, tree):
+            chosen = {"nonempty": nonempty, "implementation": implementation, **options}
+            return function(x, weight, tree, depth, bias=bias, precision="highest", **chosen)
+
+        return jax.vmap(member, (0, None, None, 0))(*arrays)
+
+    return Layout(op, make, "i,,,i->i", shared_gradients=2)
 
 
 class TestContract(Contract):
@@ -93,8 +112,14 @@ class TestContract(Contract):
         "deconv-groups": make_case(True, (3, 2, 1), 1, False, groups=2),
         "deconv-stride-2": make_case(True, (3, 3, 3), 2, True),
         "to-the-roots": make_case(False, (2, 2, 2), 2, False, fine=1),
+        "1-to-17-channels": make_case(False, (3, 3, 3), 1, False, widths=(1, 17)),
+        "17-to-3-channels": make_case(False, (3, 3, 3), 1, True, widths=(17, 3)),
         "no-points": make_case(False, (3, 3, 3), 1, True, tree=build_octree([[]], 3, 1)),
         "no-points-stride-2": make_case(True, (2, 2, 2), 2, False, tree=build_octree([[]], 3, 2)),
+    }
+    layouts = {
+        "conv": make_layout(octree_conv, 3, 27, True, stride=2),
+        "deconv": make_layout(octree_deconv, 2, 8, False, kernel_size=2, stride=2),
     }
     larges = {
         "full-grid": make_case(False, (3, 3, 3), 1, False, tree=build_octree([[]], 5, 5), fine=5)
@@ -162,7 +187,7 @@ def test_octrees_of_one_capacity_share_a_compilation_and_stack(nonempty, impleme
     expected = [sparse_reference(x, weight, table)[0] for table in tables]
     assert_close(np.stack([step(tree) for tree in trees]), expected)
     assert len(traces) == 1
-    assert_close(jax.vmap(step)(jax.tree.map(lambda *leaves: np.stack(leaves), *trees)), expected)
+    assert_close(jax.vmap(step)(stack(trees)), expected)
 
 
 @pytest.mark.parametrize(

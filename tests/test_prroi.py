@@ -10,6 +10,7 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import prroi_pool
+from sharding import Layout
 from support import (
     WIDE_LOAD,
     WIDE_STORE,
@@ -98,7 +99,14 @@ def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout=
         return x[0] if form == "single" else x, rois.astype(wide(dtype))
 
     op, exact = (functools.partial(function, **options) for function in (prroi_pool, reference))
-    return Case(op, make, exact, (0, 1), KERNELS, shardable=int(form == "per-image"))
+
+    def free(x, rois, pooled):
+        """The images' number and size, the bins, and four columns of boxes in place of five."""
+        plane = (-3, -2) if layout == "NHWC" else (-2, -1)
+        return {(x, -4), (rois, -1), *((buffer, axis) for buffer in (x, pooled) for axis in plane)}
+
+    free_axes = dict(zip(KERNELS, (free(0, 1, 2), free(2, 0, 1), free(0, None, 2)), strict=True))
+    return Case(op, make, exact, (0, 1), KERNELS, int(form == "per-image"), free_axes=free_axes)
 
 
 PTX = [
@@ -128,6 +136,14 @@ class TestContract(Contract):
         },
         "no-images": make_case("per-image", (0, 4, 4, 3), 2),
         "one-pixel": make_case("single", (1, 1, 1, 5), 4),
+    }
+    layouts = {
+        "per-image": Layout(
+            make_case("per-image", (1, 5, 6, 4), 2).op,
+            lambda rng, i, _: make_case("per-image", (i, 5, 6, 4), 2).make(rng, np.float32),
+            "i,i->i",
+            shared_gradients=0,
+        )
     }
     larges = {
         "tracker": make_case("per-image", (30, 36, 36, 256), 16, (5, 5)),

@@ -9,9 +9,11 @@ from test_group_norm import reference as group_norm
 
 from contract import Case, Contract
 from jax_ops import resblock, resblock_params_from_torch
+from sharding import Layout
 from support import DATA, assert_close, assert_equal, f64, load, normal, recorded, wide
 
 KERNELS = ("group_norm_forward", "group_norm_recompute", "group_norm_backward") * 2
+KERNELS += ("sparse_conv_weight_gradient",)  # It sums the last bias's gradient.
 
 
 def convolution(x, layer):
@@ -105,8 +107,15 @@ def make_case(shape, last, features=None, num_groups=2, side=3):
 
         return y, packed
 
+    # That operand only delays the call, and is not read.
+    free = {"group_norm_recompute": {(4, change) for change in (-3, -2, -1, "rank", "dtype")}}
     # In half precision, each way, four activations and two kernels are rounded.
-    return Case(op, make, exact, (0, 1, 2)[: 2 + bool(features)], KERNELS, 1, roundings=12)
+    return Case(op, make, exact, (0, 1, 2)[: 2 + bool(features)], KERNELS, 1, 12, free)
+
+
+def make_block(rng, batch, _):
+    params = jax.tree.map(lambda p: normal(rng, p.shape) / 3, param_shapes(6, 10, 4))
+    return normal(rng, (batch, 4, 5, 6)), params, normal(rng, (batch, 4))
 
 
 class TestContract(Contract):
@@ -116,6 +125,14 @@ class TestContract(Contract):
         "even-kernel": make_case((2, 4, 4, 6), 4, side=2),
         "one-pixel": make_case((2, 1, 1, 24), 24, features=5),
         "no-samples": make_case((0, 4, 4, 6), 6, features=5),
+    }
+    layouts = {
+        "batch": Layout(
+            functools.partial(resblock, epsilon=1e-5, num_groups=2, precision="highest"),
+            make_block,
+            "i,,i->i",
+            shared_gradients=12,
+        )
     }
     larges = {"unet": make_case((2, 32, 32, 320), 640, features=1280, num_groups=32)}
 

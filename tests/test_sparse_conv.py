@@ -7,6 +7,7 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import sparse_conv
+from sharding import Layout
 from support import (
     GATHER,
     assert_close,
@@ -18,6 +19,8 @@ from support import (
 )
 
 KERNELS = "sparse_conv_forward", "sparse_conv_transposed", "sparse_conv_weight_gradient"
+# The rows of x: an entry beyond them is absent.
+FREE_AXES = dict(zip(KERNELS, ({(0, -2)}, {(3, -2)}, {(0, -2)}), strict=True))
 
 
 def reference(x, weight, table):
@@ -44,9 +47,18 @@ def make_case(x_rows, y_rows, taps, x_channels, y_channels, weight_dtype=None):
         weight = normal(rng, (taps, x_channels, y_channels), own)
         return normal(rng, (x_rows, x_channels), dtype), weight, table
 
-    return Case(
-        functools.partial(sparse_conv, precision="highest"), make, reference, (0, 1), KERNELS
-    )
+    op = functools.partial(sparse_conv, precision="highest")
+    return Case(op, make, reference, (0, 1), KERNELS, free_axes=FREE_AXES)
+
+
+def make_stack(rng, members, _):
+    table = rng.integers(-5, 12, (members, 8, 4), np.int32)
+    return normal(rng, (members, 10, 6)), normal(rng, (4, 6, 2)), table
+
+
+def convolve_stack(*arrays, implementation):
+    op = functools.partial(sparse_conv, precision="highest", implementation=implementation)
+    return jax.vmap(op, (0, None, 0))(*arrays)
 
 
 PTX = [
@@ -75,6 +87,7 @@ class TestContract(Contract):
         "no-x-channels": make_case(5, 6, 3, 0, 4),
         "no-y-channels": make_case(5, 6, 3, 4, 0),
     }
+    layouts = {"stack": Layout(convolve_stack, make_stack, "i,,i->i", shared_gradients=1)}
     larges = {
         "narrow": make_case(100_000, 90_001, 27, 32, 32),
         "wide": make_case(9_000, 9_001, 27, 256, 192),

@@ -1,6 +1,7 @@
 // Host code that runs on any processor and needs no XLA.
 #include <nanobind/nanobind.h>
 
+#include "common/module_name.h"
 #include "octree/bindings.h"
 
 #ifdef __x86_64__
@@ -31,7 +32,7 @@ nb::list InstructionSets() {
 
 }  // namespace
 
-NB_MODULE(_host, module) {
+JAX_OPS_DEFINE_MODULE(module) {
   module.def("instruction_sets", InstructionSets);
   jax_ops::octree::Bind(module);
 }

@@ -1,13 +1,11 @@
-// The Python face of a module of kernels. The build names it in JAX_OPS_MODULE.
+// The Python face of a module of kernels.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
+#include "common/module_name.h"
 #include "common/registry.h"
 #include "xla/ffi/api/c_api.h"
-
-// The extra step expands the name before nanobind pastes it.
-#define JAX_OPS_DEFINE_MODULE(name, module) NB_MODULE(name, module)
 
 namespace jax_ops {
 

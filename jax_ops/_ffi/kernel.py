@@ -36,6 +36,9 @@ class Kernel:
     operand and result has them; with size 1 an operand is shared along the axis, and a result is
     summed over it. `vmap` puts further such axes in front, so it is one call and copies nothing.
 
+    With `implementation="xla"` it is the twin as a primitive. Unlike a `custom_jvp`, that keeps its
+    rule for second derivatives through `scan`.
+
     An `indexed` kernel is also told the row-major index of its elements in the unsharded result.
     """
 
@@ -122,7 +125,9 @@ class Kernel:
         mapped: int,
     ) -> Any:
         run: Callable[..., Sequence[jax.Array]]
-        if platform is not None and platform in backends.BACKENDS:
+        if options.implementation == "xla":
+            run = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
+        elif platform is not None and platform in backends.BACKENDS:
             call = custom_call.CustomCall(
                 backend=backends.BACKENDS[platform],
                 kernel=self.name,

@@ -2,12 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-
-from jax_ops._ffi.kernel import Options
 
 Function = Callable[..., jax.Array]
 
@@ -20,7 +18,7 @@ def jit_op(sharded_like_first: Callable[..., int]) -> Callable[[Function], Funct
     """
 
     def decorate(function: Function) -> Function:
-        def op(*arrays: Any, options: Options) -> jax.Array:
+        def op(*arrays: Any, options: Hashable) -> jax.Array:
             def run(*arrays: Any) -> jax.Array:
                 return function(*_vary_together(arrays), options)
 
@@ -30,9 +28,12 @@ def jit_op(sharded_like_first: Callable[..., int]) -> Callable[[Function], Funct
                 return run(*arrays)
             spec = jax.typeof(arrays[0]).sharding.spec[: sharded_like_first(*arrays)]
             with jax.sharding.use_abstract_mesh(mesh):
-                return jax.sharding.auto_axes(
+                automatic = jax.sharding.auto_axes(
                     run, axes=mesh.explicit_axes, out_sharding=jax.P(*spec)
-                )(*arrays)
+                )
+                # Residuals from inside have the wrong mesh for `scan` and `shard_map`, so save the
+                # inputs. XLA drops the second forward pass, or merges it with the first.
+                return jax.checkpoint(automatic, prevent_cse=False)(*arrays)
 
         op.__name__ = op.__qualname__ = function.__name__.lstrip("_")
         return jax.jit(op, static_argnames="options")

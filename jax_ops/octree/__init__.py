@@ -1,7 +1,7 @@
 """Octrees of point clouds, row for row those of ocnn, and convolutions on them."""
 
 from jax_ops.octree._build import build_octree
-from jax_ops.octree._capacity import Capacity, CapacityError, plan_capacity
+from jax_ops.octree._capacity import Capacity, CapacityError, plan_capacity, stack
 from jax_ops.octree._conv import octree_conv, octree_deconv
 from jax_ops.octree._points import bounding_cube, normalize_points
 from jax_ops.octree._sparse_conv import sparse_conv
@@ -18,6 +18,7 @@ __all__ = [
     "octree_deconv",
     "plan_capacity",
     "sparse_conv",
+    "stack",
 ]
 
 # Pickles name a class by its module, and must outlive the private files.

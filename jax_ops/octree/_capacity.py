@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_ops._checks import Checks, is_sequence
-from jax_ops.octree._tree import Octree, parse_octree
+from jax_ops.octree._tree import Octree, describe_shapes, freeze, module_of, parse_octree
 
 MAX_DEPTH = 16
 MAX_BATCH_SIZE = 32768
@@ -82,6 +83,22 @@ def plan_capacity(octrees: Iterable[Octree], headroom: float = 1.25) -> Capacity
         nodes = 8 * nonempty[-1] if level else batch_size
         nonempty.append(nodes if level < full_depth else min(math.ceil(most * headroom), nodes))
     return Capacity(depth, full_depth, batch_size, tuple(nonempty))
+
+
+def stack(octrees: Iterable[Octree]) -> Octree:
+    """Joins octrees of one capacity along a new first axis, for `vmap` or `shard_map`."""
+    check = Checks("stack")
+    if not isinstance(octrees, Iterable):
+        check.refuse("octrees", "be an iterable of Octree", type(octrees).__name__, TypeError)
+    trees = [parse_octree(check, "each of octrees", octree) for octree in octrees]
+    if not trees:
+        check.refuse("octrees", "hold at least one Octree", "none")
+    first = describe_shapes(trees[0])
+    for index, shapes in enumerate(map(describe_shapes, trees)):
+        for name in (name for name in first if shapes[name] != first[name]):
+            expected = f"share one capacity and kind of point data: the first has {first[name]} for"
+            check.refuse("octrees", f"{expected} {name}", f"{shapes[name]} in octrees[{index}]")
+    return freeze(jax.tree.map(lambda *leaves: module_of(*leaves).stack(leaves), *trees))
 
 
 def parse_depths(check: Checks, depth: Any, full_depth: Any) -> tuple[int, int]:

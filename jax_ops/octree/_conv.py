@@ -1,5 +1,6 @@
 """Convolution and deconvolution on an octree: each picks a table for the sparse convolution."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks
 from jax_ops.octree import _sparse_conv
 from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, refuse_stack, take_rows
@@ -103,20 +105,10 @@ def _convolve(
     groups = check.integer("groups", groups, 1)
     out_channels = _check_weight(check, weight, extents, x.shape[1], groups, transposed)
 
-    table = octree.neighbors(fine, extents, stride, nonempty)
-    # Spreading the table over all nodes saves padding, or depadding, the features.
-    spread = stride == 2 and not nonempty
-    if spread:
-        table = take_rows(table, octree.children(coarse), -1)
-    biased = None
     if bias is not None:
         bias = check.reals("bias", bias)
         check.shape("bias", bias, out_channels, why=f"for weight {weight.shape}")
-        if spread and not transposed:
-            biased = octree.children(coarse) >= 0
-        else:
-            biased = octree.mask(fine if transposed else coarse, nonempty)
-    options = _sparse_conv.Options(
+    sparse = _sparse_conv.Options(
         check.implementation(implementation),
         check.precision(precision),
         x_rows=octree.num_rows(fine, nonempty),
@@ -124,7 +116,32 @@ def _convolve(
         symmetric=stride == 1 and 2 not in extents,
         groups=groups,
     )
-    return _sparse_conv.convolve(x, weight, table, bias, biased, options=options)
+    options = _Options(sparse, fine, extents, stride, nonempty)
+    return _octree_conv(x, weight, bias, octree, options=options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    sparse: _sparse_conv.Options
+    fine: int
+    extents: tuple[int, ...]
+    stride: int
+    nonempty: bool
+
+
+@_ffi.jit_op(lambda *_: 0)
+def _octree_conv(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, octree: Octree, options: _Options
+) -> jax.Array:
+    fine, nonempty, transposed = options.fine, options.nonempty, options.sparse.transposed
+    coarse = fine - (options.stride - 1)
+    table = octree.neighbors(fine, options.extents, options.stride, nonempty)
+    biased = octree.mask(fine if transposed else coarse, nonempty)
+    if options.stride == 2 and not nonempty:
+        # Spreading the table over all nodes saves padding, or depadding, the features.
+        table = take_rows(table, octree.children(coarse), -1)
+        biased = biased if transposed else octree.children(coarse) >= 0
+    return _sparse_conv.convolve(x, weight, table, bias, biased, options.sparse)
 
 
 def _check_weight(

@@ -72,16 +72,20 @@ def sparse_conv(
         xp: Any = np if isinstance(table, np.ndarray) else jnp
         table = xp.where(narrow.astype(table.dtype) == table, narrow, -1)
     options = Options(check.implementation(implementation), check.precision(precision), x.shape[0])
-    return convolve(x, weight, table, None, None, options=options)
+    return _sparse_conv(x, weight, table, options=options)
 
 
 @_ffi.jit_op(lambda *_: 0)
+def _sparse_conv(x: jax.Array, weight: jax.Array, table: jax.Array, options: Options) -> jax.Array:
+    return convolve(x, weight, table, None, None, options)
+
+
 def convolve(
     x: jax.Array,
     weight: jax.Array,
-    table: jax.Array,
+    table: Any,
     bias: jax.Array | None,
-    biased: jax.Array | None,
+    biased: Any,
     options: Options,
 ) -> jax.Array:
     """The convolution or its transpose. The rows where `biased` is True get `bias`."""
@@ -190,10 +194,15 @@ def _native_backward(options: Options, saved: Any, cotangent: jax.Array) -> tupl
     dfeatures, _ = _native_forward(cotangent, weight, table, (), adjoint)
     x, y = (cotangent, features) if options.transposed else (features, cotangent)
     (dweight,) = _weight_gradient(x, y, table, options=options)
-    dextra: tuple[Any, ...] = ()
-    if options.has_bias:
-        dextra = jnp.where(biased[:, None], cotangent, 0).sum(0, dtype=dweight.dtype), None
+    dextra = (sum_rows(cotangent, biased, options), None) if options.has_bias else ()
     return dfeatures, dweight.astype(weight.dtype), None, dextra
+
+
+def sum_rows(rows: jax.Array, chosen: jax.Array, options: _ffi.Options) -> jax.Array:
+    """A bias's gradient, as that of a weight on a constant 1. XLA's sum depends on the threads."""
+    one, table = jnp.ones_like(rows, shape=(1, 1)), chosen[:, None].astype(np.int32) - 1
+    exact = Options(options.implementation, "highest", x_rows=1)
+    return _weight_gradient(one, rows, table, options=exact)[0].reshape(rows.shape[1])
 
 
 _native = _ffi.differentiable(_native_forward, _native_backward)

@@ -34,14 +34,14 @@ class Leaves(NamedTuple):
     features: Any | None
 
 
-def _module_of(*arrays: Any) -> Any:
+def module_of(*arrays: Any) -> Any:
     """NumPy while everything is on the host, so that a loader's worker starts no JAX backend."""
     return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
 
 
 def take_rows(array: AnyArray, rows: AnyArray, fill: int) -> AnyArray:
     """`array[rows]`, with `fill` for a row of -1."""
-    xp = _module_of(array, rows)
+    xp = module_of(array, rows)
     if array.shape[0] == 0:
         return xp.full((*rows.shape, *array.shape[1:]), fill, array.dtype)
     present = (rows >= 0).reshape(rows.shape + (1,) * (array.ndim - 1))
@@ -132,7 +132,7 @@ class Octree:
         if extents != (3, 3, 3):
             offsets = itertools.product(*(_OFFSETS[extent] for extent in extents))
             columns = np.array([9 * x + 3 * y + z + 13 for x, y, z in offsets], np.int32)
-            table = _module_of(table).take(table, columns, axis=-1)
+            table = module_of(table).take(table, columns, axis=-1)
         return take_rows(level.children, table, -1) if nonempty and stride == 2 else table
 
     def input_features(self, spec: str = "ND", nonempty: bool = False) -> AnyArray:
@@ -155,7 +155,7 @@ class Octree:
                     f"have no {' or '.join(needs)}, since the octree was built without {name}"
                 )
                 check.refuse("spec", expected, repr(spec))
-        xp = _module_of(offsets)
+        xp = module_of(offsets)
 
         def position() -> AnyArray:
             cells = self.coords(self.depth, True).astype(np.float32)
@@ -231,6 +231,20 @@ def freeze(octree: Octree) -> Octree:
         if isinstance(leaf, np.ndarray):
             leaf.flags.writeable = False
     return octree
+
+
+def describe_shapes(octree: Octree) -> dict[str, Any]:
+    """All that decides the structure and shapes of the pytree."""
+    _, normals, features = octree._leaves
+    return {
+        "depth": octree.depth,
+        "full_depth": octree.full_depth,
+        "batch_size": octree.batch_size,
+        "the stacked axes": octree.children(0).shape[:-1],
+        "the non-empty rows": [octree.num_rows(depth, True) for depth in range(octree.depth + 1)],
+        "the channels of normals": None if normals is None else normals.shape[-1],
+        "the channels of features": None if features is None else features.shape[-1],
+    }
 
 
 def refuse_stack(check: Checks, octree: Octree) -> None:

@@ -63,7 +63,7 @@ int64_t ScratchBytes(const std::string& name, const Buffers& operands, const Buf
 }  // namespace
 }  // namespace jax_ops
 
-JAX_OPS_DEFINE_MODULE(JAX_OPS_MODULE, module) {
+JAX_OPS_DEFINE_MODULE(module) {
   jax_ops::DefineHandlers(module);
   module.def("scratch_bytes", jax_ops::ScratchBytes);
 }

@@ -1,0 +1,42 @@
+# Modules for the tests alone. They stay in the build folder.
+
+# The CUDA kernels and their handlers, compiled for the host.
+set(EMULATED_KERNELS ${CUDA_KERNELS} emulator/probes.cu)
+set_source_files_properties(${EMULATED_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-xc++")
+
+function(add_emulator name)
+  add_extension(${name} ${EMULATED_KERNELS} ${CUDA_HANDLERS} emulator/machine.cc emulator/tensor_cores.cc)
+  target_include_directories(${name} BEFORE PRIVATE emulator)
+  target_link_libraries(${name} PRIVATE call)
+  # Fibers return to stacks that control-flow protection has not seen.
+  target_compile_options(${name} PRIVATE -fno-strict-aliasing -fcf-protection=none ${ARGN})
+endfunction()
+
+add_emulator(_emulator -O2)
+
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  return()
+endif()
+
+# The stack goes unchecked, since the sanitizer does not know the fibers' stacks.
+add_emulator(_emulator_asan -O1 -fsanitize=address --param=asan-stack=0)
+target_link_options(_emulator_asan PRIVATE -fsanitize=address)
+
+function(add_sanitized name)
+  add_extension(${name} ${ARGN})
+  set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all)
+  target_compile_options(${name} PRIVATE -O1 ${checks})
+  target_link_options(${name} PRIVATE ${checks})
+endfunction()
+
+# In the baseline instruction set, which has no masked loads for the sanitizer to miss.
+add_sanitized(_cpu_sanitized ../csrc/common/cpu/module.cc ${CPU_KERNELS} ${CALL_SOURCES} ${CPU_RUNTIME})
+add_sanitized(_host_sanitized ${HOST_SOURCES})
+
+set(preload "")
+foreach(library libasan.so libstdc++.so)
+  execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=${library}
+                  OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE)
+  string(APPEND preload "${path} ")
+endforeach()
+file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/asan_preload.txt" "${preload}")

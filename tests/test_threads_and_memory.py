@@ -1,0 +1,100 @@
+"""Every op under many threads and many calls."""
+
+import concurrent.futures
+import ctypes
+import gc
+import hashlib
+import platform
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ops
+from contract import from_every_contract
+from jax_ops import _self_check, build_octree
+from support import run_function
+
+
+def digest(arrays):
+    return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays)).hexdigest()
+
+
+def print_digests():
+    jax.config.update("jax_num_cpu_devices", 1)  # The pool has a thread for each, at least.
+    for trial in _self_check.trials():
+        run = _self_check.prepare(trial, "ffi", jax.devices("cpu")[0])
+        print(trial.name, digest(run()), digest(run()))
+
+
+def test_bits_do_not_depend_on_the_run_or_the_number_of_threads():
+    first, *others = (run_function(print_digests, NPROC=count) for count in ("1", "2", "7"))
+    assert others == [first, first]
+    rows = [line.split() for line in first.splitlines()]
+    assert len(rows) == len(_self_check.trials()) and all(once == again for _, once, again in rows)
+
+
+def test_eight_threads_on_four_devices_agree():
+    """At sizes that keep XLA's pool busy."""
+    trials = _self_check.trials()
+    runs = [[_self_check.prepare(t, "ffi", device) for t in trials] for device in jax.devices()]
+    expected = [digest(run()) for run in runs[0]]
+
+    def work(thread):
+        order = np.random.default_rng(thread).permutation(len(trials))
+        found = {index: digest(runs[thread % len(runs)][index]()) for index in order}
+        return [found[index] for index in range(len(trials))]
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(16), timeout=600)) == [expected] * 16
+
+
+def test_threads_may_trace_and_compile_at_once():
+    def work(job):
+        thread, case = job
+        inputs, expected = case.sample(np.random.default_rng(thread))
+        placed = jax.device_put(inputs, jax.devices()[thread % jax.device_count()])
+        case.check(jax.jit(case.with_gradients(case.function("ffi")))(*placed), expected, inputs)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, enumerate(from_every_contract("cases").values()), timeout=600))
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t * n) for name, n in zip("abcde", (4, 1, 2, 1, 2), strict=True)
+    ]
+
+
+def heap_bytes():
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    info = mallinfo()
+    return info.b[0] + info.d[0]  # hblkhd and uordblks: mapped on their own, and in the arenas.
+
+
+def print_growth_per_call():
+    rng, leaked, calls = np.random.default_rng(0), [], {}
+    for name, case in from_every_contract("cases").items():
+        inputs = jax.device_put(case.sample(rng)[0])
+        step = jax.jit(case.with_gradients(case.function("ffi")))
+        calls[name] = lambda step=step, inputs=inputs: step(*inputs)
+    x, points = jax.numpy.ones(5), rng.uniform(-1, 1, (9, 3))
+    calls["eager"] = lambda: jax_ops.lsq(x, 0.5, qmin=0, qmax=3)
+    calls["build_octree"] = lambda: build_octree(points, 2, 1, normals=points)
+    calls["planted"] = lambda: leaked.append(object())
+    for name, call in calls.items():
+        for count in (500, 10_000):  # The first fill the caches.
+            before = heap_bytes()
+            for _ in range(count):
+                jax.block_until_ready(call())
+        print(name, (heap_bytes() - before) / count)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc for the heap's size")
+def test_memory_stays_flat_over_ten_thousand_calls():
+    output = run_function(print_growth_per_call, PYTHONMALLOC="malloc")
+    growth = {name: float(size) for name, size in map(str.split, output.splitlines())}
+    # The smallest block of the heap has 32 bytes.
+    assert [name for name, size in growth.items() if size > 16] == ["planted"], growth
