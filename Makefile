@@ -6,11 +6,15 @@ BUILD := release
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format bench build test-build gpu-check clean
+.PHONY: run example test lint format bench build test-build gpu-check clean
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
 	$(BIN)/python -m examples.quickstart
+
+# For instance, `make example NAME=boxes`.
+example: build $(VENV)/examples.stamp
+	$(BIN)/python -m examples.$(or $(NAME),quickstart) $(ARGS)
 
 test: lint test-build
 	$(BIN)/python -m pytest -n auto

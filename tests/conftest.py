@@ -61,6 +61,13 @@ def quick_compiles():
 
 
 @pytest.fixture
+def standard_promotion():
+    """Flax's own layers and Optax do not keep to the strict rules."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -31,13 +31,6 @@ def test_the_self_check_fails_on_a_mismatch(factor, monkeypatch, capsys):
     assert "MISMATCH" in capsys.readouterr().out
 
 
-def test_the_quickstart_learns():
-    output = run_python("-m", "examples.quickstart").stdout
-    errors = re.findall(r"error (\S+) -> (\S+)", output)
-    assert len(errors) == 3 and all(float(after) < float(before) / 3 for before, after in errors)
-    assert "the gradient follows the mask: True" in output
-
-
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
 )

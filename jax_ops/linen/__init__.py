@@ -1,0 +1,7 @@
+"""The ops as Flax Linen layers."""
+
+import jax_ops._layers  # noqa: F401  First, since it says what to install.
+from jax_ops.linen._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
+from jax_ops.linen._quantized import LSQ, QuantConv, QuantDense
+
+__all__ = ["LSQ", "Dropout", "GroupNormSiLU", "PrRoIPool", "QuantConv", "QuantDense", "ResBlock"]

@@ -1,0 +1,80 @@
+"""Fills NNX modules from the state dicts of torch models."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_ops import _state_dict
+from jax_ops._checks import Checks
+
+
+class _Entry(NamedTuple):
+    variable: nnx.Variable[jax.Array]
+    axes: tuple[
+        int | None, ...
+    ]  # For each axis in torch, which of ours it is; None for a unit one.
+
+
+# What torch calls a layer's variables, unless its class says otherwise in `_torch_names`.
+_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+# Torch's BatchNorm counts its batches, and uses the count only without a momentum.
+_UNUSED = "num_batches_tracked"
+
+
+def load_torch_state(module: nnx.Module, state_dict: Mapping[str, Any], prefix: str = "") -> None:
+    """Fills a `ResBlock`, an `OctreeResNet` or an `OctreeUNet` from diffusers' or ocnn's arrays.
+
+    A module of your own works too, if it is made of those, the other layers here, and Flax's
+    `Linear`, `Conv` and norms, under the attribute names of the torch model. A key that is missing,
+    left over or misshapen is an error that names it, and then nothing is changed.
+
+    Args:
+        module: Its variables keep their dtypes and shardings.
+        state_dict: Any mapping of names to arrays or tensors.
+        prefix: The module's name in a larger model. Entries outside it are ignored.
+    """
+    check = Checks("load_torch_state")
+    if not isinstance(module, nnx.Module):
+        check.refuse("module", "be an nnx.Module", type(module).__name__, TypeError)
+    prefix, given = _state_dict.entries_under(check, state_dict, prefix)
+    given = {prefix + key: value for key, value in given.items() if not key.endswith(_UNUSED)}
+    wanted = dict(_entries(check, module, prefix))
+    _state_dict.check_names(check, "those of the module", list(wanted), list(given))
+    values = []
+    for key, (variable, axes) in wanted.items():
+        array = check.floats(key, given[key])
+        shape = [1 if axis is None else variable.shape[axis] for axis in axes]
+        check.shape(key, array, *shape)
+        own = [axis for axis in axes if axis is not None]
+        array = np.asarray(array).reshape([variable.shape[axis] for axis in own])
+        values.append(array.transpose(np.argsort(own)).astype(variable.dtype))
+    for (variable, _), value in zip(wanted.values(), values, strict=True):
+        old = variable[...]
+        placed = isinstance(old, jax.Array) and old.committed
+        variable.set_value(jax.device_put(value, old.sharding if placed else None))
+
+
+def _entries(check: Checks, node: Any, prefix: str) -> Iterator[tuple[str, _Entry]]:
+    names = _NAMES | getattr(node, "_torch_names", {})
+    if isinstance(node, nnx.ConvTranspose):
+        check.refuse(prefix[:-1] or "module", "have torch's layout", "a ConvTranspose", TypeError)
+    if isinstance(node, nnx.Sequential):
+        node = node.layers
+    if isinstance(node, list | tuple | nnx.List):
+        children = {str(index): child for index, child in enumerate(node)}
+    else:
+        children = dict(node.items() if isinstance(node, dict | nnx.Dict) else vars(node))
+    for name, child in children.items():
+        if isinstance(child, nnx.Param | nnx.BatchStat):
+            rank = child.ndim  # Torch's kernels start with the output and input channels.
+            axes = (
+                (rank - 1, rank - 2, *range(rank - 2)) if name == "kernel" else tuple(range(rank))
+            )
+            axes = getattr(node, "_torch_axes", {}).get(name, axes)
+            yield prefix + names.get(name, name), _Entry(child, axes)
+        elif isinstance(child, nnx.Module | list | tuple | dict):
+            own = getattr(node, "_torch_names", {}).get(name, name)
+            yield from _entries(check, child, f"{prefix}{own}.")

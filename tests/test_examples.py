@@ -1,0 +1,56 @@
+"""Each example runs, reaches its result and draws it."""
+
+import re
+
+import numpy as np
+import pytest
+
+from support import run_python
+
+
+@pytest.fixture
+def run(tmp_path):
+    def example(name, *arguments, **environment):
+        picture = tmp_path / "new" / "picture.png"
+        result = run_python("-m", f"examples.{name}", "--out", picture, *arguments, **environment)
+        assert picture.read_bytes().startswith(b"\x89PNG") and "Warning" not in result.stderr
+        return result.stdout
+
+    return example
+
+
+def numbers(pattern, text):
+    return np.float64(re.findall(pattern, text, re.M))
+
+
+def test_the_quickstart_learns():
+    output = run_python("-m", "examples.quickstart").stdout
+    errors = numbers(r"error (\S+) -> (\S+)", output)
+    assert len(errors) == 3 and (errors[:, 1] < errors[:, 0] / 3).all()
+    assert "the gradient follows the mask: True" in output
+
+
+def test_boxes_reach_their_target(run):
+    ((before, after),) = numbers(r"(\S+) before, (\S+) after", run("boxes"))
+    assert before < 0.55 and after > 0.9
+
+
+def test_four_bits_are_within_a_point_of_float_and_export_exactly(run, tmp_path):
+    output = run("quantize", "--bits", "4")
+    (baseline,) = numbers(r"float32: (\S+)%", output)
+    ((trained, exported),) = numbers(r"^ +4 +\S+% +(\S+)% +(\S+)%", output)
+    assert baseline > 97 and trained > baseline - 1 and exported == trained
+    with np.load(tmp_path / "new" / "picture_4_bits.npz") as arrays:
+        assert set(np.unique(arrays["head.codes"])) <= set(range(-8, 8))
+
+
+def test_the_diffusion_blocks_train_as_plain_flaxs_do(run):
+    ours, plain = numbers(r"loss (\S+) -> (\S+)", run("diffusion", "--size", "16"))
+    assert ours[1] < ours[0]
+    np.testing.assert_allclose(ours, plain, rtol=1e-3)
+
+
+def test_the_diffusion_example_names_a_file_that_it_cannot_read(tmp_path):
+    (path := tmp_path / "weights.safetensors").write_text("not weights")
+    result = run_python("-m", "examples.diffusion", "--weights", path, check=False)
+    assert result.returncode == 2 and f"cannot load {path}" in result.stderr

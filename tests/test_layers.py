@@ -1,0 +1,407 @@
+"""What every Flax layer keeps, in NNX and in Linen: it is its op, under each transformation."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, traverse_util
+
+import jax_ops
+from jax_ops import linen as our_linen
+from jax_ops import nnx as our_nnx
+from sharding import collectives, mesh_of
+from support import assert_close, assert_equal, normal, run_python
+
+pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
+
+SHAPE = 4, 3, 5, 8
+BOXES = np.float32([[[0.5, 0.2, 3.5, 2], [1, 1, 2, 1.7]]])
+KEY = jax.random.key(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    name: str
+    arguments: tuple  # Those of NNX.
+    linen_arguments: tuple
+    options: dict
+    expected: Callable  # From the variables by path, x and the call's other arguments.
+    variables: dict  # Their paths and shapes. These are a stored format: never change one.
+    more: Callable = lambda x: ()  # The call's other arguments.
+    nnx_options: dict = dataclasses.field(default_factory=dict)
+    has_dtype: bool = True
+    make: Callable = lambda rng: normal(rng, SHAPE)
+
+    def nnx(self, seed=0, **options):
+        rngs = {"rngs": nnx.Rngs(seed)} if self.has_dtype else {}
+        chosen = self.options | self.nnx_options | rngs | options
+        return getattr(our_nnx, self.name)(*self.arguments, **chosen)
+
+    def linen(self, lift=lambda cls: cls, **options):
+        cls = getattr(our_linen, self.name.replace("Linear", "Dense"))
+        return lift(cls)(*self.linen_arguments, **self.options | options)
+
+
+def under(prefix, variables):
+    return {path.removeprefix(prefix): v for path, v in variables.items() if prefix in path}
+
+
+def quantized(v, x, qmin, qmax, axis=None, count=None):
+    step = jnp.abs(v["initial_scale"] + v["scale"])
+    zero = v.get("initial_zero_point", 0) + v.get("zero_point", 0.0)
+    zero += jax.lax.stop_gradient(jnp.round(zero) - zero)
+    grad_scale = ((count or x.size // step.size) * qmax) ** -0.5
+    return jax_ops.lsq(x, step, zero, qmin=qmin, qmax=qmax, axis=axis, grad_scale=grad_scale)
+
+
+def quantized_product(product, count, v, x):
+    x = quantized(under("input_quantizer/", v), x, 0, 31, count=count)
+    kernel = quantized(under("weight_quantizer/", v), v["kernel"], -8, 7, axis=-1)
+    return product(x, kernel) + v["bias"]
+
+
+def convolve(x, kernel):
+    axes = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=axes)
+
+
+QUANTIZERS = {
+    "bias": (6,),
+    "weight_quantizer/scale": (6,),
+    "weight_quantizer/initial_scale": (6,),
+    "input_quantizer/scale": (),
+    "input_quantizer/zero_point": (),
+    "input_quantizer/initial_scale": (),
+    "input_quantizer/initial_zero_point": (),
+}
+BITS = {"weight_bits": 4, "input_bits": 5}
+LAYERS = [
+    Layer(
+        "PrRoIPool", (2, 0.5), (2, 0.5), {},
+        lambda v, x, boxes: jax_ops.prroi_pool(x, boxes, 2, 0.5), {},
+        lambda x: (BOXES + 0 * x[:, :2, 0, :4].astype("f4"),), has_dtype=False,
+    ),
+    Layer(
+        "LSQ", (3,), (3,), {"axis": -1},
+        lambda v, x: quantized(v, x, -4, 3, axis=-1), {"scale": (8,), "initial_scale": (8,)},
+        nnx_options={"num_features": 8},
+    ),
+    Layer(
+        "QuantLinear", (8, 6), (6,), BITS,
+        functools.partial(quantized_product, jnp.matmul, 8), {"kernel": (8, 6), **QUANTIZERS},
+    ),
+    Layer(
+        "QuantConv", (8, 6, (3, 2)), (6, (3, 2)), BITS,
+        functools.partial(quantized_product, convolve, 120), {"kernel": (3, 2, 8, 6), **QUANTIZERS},
+    ),
+    Layer(
+        "Dropout", (0.25,), (0.25,), {"deterministic": True, "mode": "downscale_in_infer"},
+        lambda v, x: x * 0.75, {}, has_dtype=False,
+    ),
+    Layer(
+        "GroupNormSiLU", (8, 2), (2,), {},
+        lambda v, x, shift: jax_ops.group_norm_silu(x, **v, num_groups=2, shift=shift),
+        {"scale": (8,), "bias": (8,)}, lambda x: (x[:, 0, 0],),
+    ),
+    Layer(
+        "ResBlock", (8, 6), (6,), {"epsilon": 0.1, "num_groups": 2},
+        lambda v, x, temb: jax_ops.resblock(
+            x, traverse_util.unflatten_dict(v, "/"), temb, epsilon=0.1, num_groups=2
+        ),
+        {
+            "norm1/scale": (8,), "norm1/bias": (8,), "norm2/scale": (6,), "norm2/bias": (6,),
+            "conv1/kernel": (3, 3, 8, 6), "conv1/bias": (6,),
+            "conv2/kernel": (3, 3, 6, 6), "conv2/bias": (6,),
+            "conv_shortcut/kernel": (1, 1, 8, 6), "conv_shortcut/bias": (6,),
+            "time_emb_proj/kernel": (5, 6), "time_emb_proj/bias": (6,),
+        },
+        lambda x: (x[:, 0, :, 0],), {"temb_features": 5},
+    ),
+]  # fmt: skip
+
+
+@pytest.fixture(params=LAYERS, ids=lambda layer: layer.name)
+def spec(request):
+    return request.param
+
+
+@pytest.fixture
+def x(spec, rng):
+    return jnp.asarray(spec.make(rng))
+
+
+def by_path(tree):
+    if isinstance(tree, nnx.State):
+        return traverse_util.flatten_dict(nnx.to_pure_dict(tree), sep="/")
+    return {
+        k: v for own in tree.values() for k, v in traverse_util.flatten_dict(own, sep="/").items()
+    }
+
+
+def disturbed(params):
+    rng = np.random.default_rng(1)
+    return jax.tree.map(lambda p: p + normal(rng, p.shape) / 50, params)
+
+
+def loss_of(y):
+    return jnp.sin(y).sum()
+
+
+def check(spec, variables, x, y, gradients):
+    """Against the functional op, given the variables after the call."""
+
+    def run(params):
+        return spec.expected(variables | params, x, *spec.more(x))
+
+    params = {path: variables[path] for path in gradients}
+    assert_close(y, jax.jit(run)(params))
+    expected = jax.jit(jax.grad(lambda params: loss_of(run(params))))(params)
+    for path, gradient in gradients.items():
+        assert_close(gradient, expected[path], 1e-4)
+
+
+class TestNnx:
+    @pytest.fixture
+    def layer(self, spec):
+        layer = spec.nnx()
+        nnx.update(layer, disturbed(nnx.state(layer, nnx.Param)))
+        return layer
+
+    def test_paths(self, spec):
+        assert jax.tree.map(np.shape, by_path(nnx.state(spec.nnx()))) == spec.variables
+
+    @pytest.mark.parametrize("wrap", [lambda f: f, nnx.remat], ids=["plain", "remat"])
+    def test_jit_of_grad(self, spec, layer, x, wrap):
+        def loss(layer, x):
+            y = wrap(lambda layer, x: layer(x, *spec.more(x)))(layer, x)
+            return loss_of(y), y
+
+        gradients, y = nnx.jit(nnx.grad(loss, has_aux=True))(layer, x)
+        check(spec, by_path(nnx.state(layer)), x, y, by_path(gradients))
+
+    def test_vmap_and_scan_over_a_stack(self, spec, x):
+        def call(layer, x):
+            return layer(x, *spec.more(x))
+
+        xs, alone = jnp.stack([x, 2 * x]), [spec.nnx(seed) for seed in (0, 1)]
+        graph, states = nnx.graphdef(alone[0]), [nnx.state(nnx.clone(one)) for one in alone]
+        expected = [nnx.jit(call)(one, x) for one, x in zip(alone, xs, strict=True)]
+        for run in (nnx.vmap(call), nnx.scan(call, in_axes=0, out_axes=0)):
+            stack = nnx.merge(graph, jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
+            assert_close(run(stack, xs), expected)
+            for path, value in by_path(nnx.state(stack)).items():
+                assert_close(value, [by_path(nnx.state(one))[path] for one in alone])
+
+    def test_mixed_precision(self, spec, x):
+        layer = spec.nnx(**{"dtype": jnp.bfloat16} if spec.has_dtype else {})
+        half = x.astype(jnp.bfloat16)
+
+        def loss(layer):
+            y = layer(half, *spec.more(half))
+            return loss_of(y), y
+
+        gradients, y = nnx.jit(nnx.grad(loss, has_aux=True))(layer)
+        assert y.dtype == jnp.bfloat16
+        assert all(g.dtype == np.float32 for g in jax.tree.leaves(gradients))
+        wide = half.astype(np.float32)
+        assert_close(y, spec.expected(by_path(nnx.state(layer)), wide, *spec.more(wide)), 0.03)
+
+    @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+    def test_sharded_batch(self, spec, layer, x, kind):
+        def call(layer, x):
+            return layer(x, *spec.more(x))
+
+        mesh, alone = mesh_of(kind.replace("Manual", "Auto")), nnx.clone(layer)
+        nnx.jit(call)(alone, x)
+        if kind == "Manual":
+            specs = {"in_specs": (jax.P(), jax.P("a")), "out_specs": jax.P("a")}
+            call = nnx.shard_map(call, mesh=mesh, **specs)
+
+        def loss(layer, x):
+            return loss_of(y := call(layer, x)), y
+
+        with jax.set_mesh(mesh):
+            placed, step = jax.device_put(x, jax.P("a")), nnx.jit(nnx.grad(loss, has_aux=True))
+            assert "all-gather" not in collectives(step.lower(layer, placed).compile())
+            gradients, y = jax.device_get(step(layer, placed))
+        variables = jax.device_get(by_path(nnx.state(layer)))
+        jax.tree.map(assert_close, variables, by_path(nnx.state(alone)))
+        check(spec, variables, x, y, by_path(gradients))
+
+    def test_orbax_round_trip(self, spec, layer, x, tmp_path):
+        layer(x, *spec.more(x))
+        restored = spec.nnx(seed=1)
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "saved", (nnx.state(layer), x))
+            checkpointer.wait_until_finished()
+            nnx.update(
+                restored, checkpointer.restore(tmp_path / "saved", (nnx.state(restored), x))[0]
+            )
+        # A step that was set again from this batch would be three times as large.
+        assert_equal(restored(3 * x, *spec.more(x)), layer(3 * x, *spec.more(x)))
+        jax.tree.map(assert_equal, nnx.state(restored), nnx.state(layer))
+
+
+class TestLinen:
+    @pytest.fixture
+    def variables(self, spec, x):
+        variables = jax.jit(lambda x: spec.linen().init(KEY, x, *spec.more(x)))(jnp.ones_like(x))
+        return variables | {"params": disturbed(variables.get("params", {}))}
+
+    def train(self, spec, module, variables, x):
+        """The new variables, the result and the gradients."""
+
+        def loss(params):
+            own = variables | {"params": params}
+            y, changed = module.apply(own, x, *spec.more(x), mutable="batch_stats")
+            return loss_of(y), (own | changed, y)
+
+        gradients, results = jax.grad(loss, has_aux=True)(variables["params"])
+        return *results, {"params": gradients}
+
+    def test_paths(self, spec, variables):
+        assert jax.tree.map(np.shape, by_path(variables)) == spec.variables
+        statistics = by_path({"": variables.get("batch_stats", {})})
+        assert set(statistics) == {path for path in spec.variables if "initial" in path}
+
+    @pytest.mark.parametrize("lift", [nn.jit, nn.remat])
+    def test_grad(self, spec, variables, x, lift):
+        run = jax.jit(functools.partial(self.train, spec, spec.linen(lift)))
+        after, y, gradients = run(variables, x)
+        check(spec, by_path(after), x, y, by_path(gradients))
+
+    @pytest.mark.parametrize("transform", ["vmap", "scan"])
+    def test_a_stack(self, spec, x, transform):
+        class Member(nn.Module):
+            @nn.compact
+            def __call__(self, carry, x):
+                return carry, spec.linen(name="layer")(x, *spec.more(x))
+
+        axes = {"variable_axes": {"params": 0, "batch_stats": 0}, "split_rngs": {"params": True}}
+        stack, inputs = (
+            getattr(nn, transform)(Member, **axes)(),
+            (jnp.zeros(2), jnp.stack([x, 2 * x])),
+        )
+        variables = jax.jit(stack.init)(KEY, *inputs)
+        (_, y), changed = jax.jit(functools.partial(stack.apply, mutable=True))(variables, *inputs)
+        for index, own in enumerate(inputs[1]):
+            member = {k: v[index] for k, v in under("layer/", by_path(changed)).items()}
+            assert_close(y[index], spec.expected(member, own, *spec.more(own)))
+
+    def test_mixed_precision(self, spec, variables, x):
+        module = spec.linen(**{"dtype": jnp.bfloat16} if spec.has_dtype else {})
+        half = x.astype(jnp.bfloat16)
+        after, y, gradients = jax.jit(functools.partial(self.train, spec, module))(variables, half)
+        assert y.dtype == jnp.bfloat16
+        assert all(g.dtype == np.float32 for g in jax.tree.leaves(gradients))
+        wide = half.astype(np.float32)
+        assert_close(y, spec.expected(by_path(after), wide, *spec.more(wide)), 0.03)
+
+    def test_sharded_batch(self, spec, variables, x):
+        placed = jax.device_put(x, jax.NamedSharding(mesh_of("Auto"), jax.P("a")))
+        run = jax.jit(functools.partial(self.train, spec, spec.linen())).lower(variables, placed)
+        compiled = run.compile()
+        assert "all-gather" not in collectives(compiled)
+        after, y, gradients = jax.device_get(compiled(variables, placed))
+        check(spec, by_path(after), x, y, by_path(gradients))
+
+    def test_orbax_round_trip(self, spec, variables, x, tmp_path):
+        run = jax.jit(functools.partial(self.train, spec, spec.linen()))
+        saved, *_ = run(variables, x)
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "saved", (saved, x))
+            checkpointer.wait_until_finished()
+            restored, _ = checkpointer.restore(tmp_path / "saved", (variables, x))
+        jax.tree.map(assert_equal, run(restored, 3 * x), run(saved, 3 * x))
+        jax.tree.map(assert_equal, restored, saved)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("dims", [(), (0, -2)])
+def test_dropout_replaces_flaxs_in_nnx(rate, dims):
+    x = jnp.ones(SHAPE)
+    layers = [
+        cls(rate, broadcast_dims=dims, rngs=nnx.Rngs(0)) for cls in (our_nnx.Dropout, nnx.Dropout)
+    ]
+    ours, theirs = layers
+    axis = [1, 3] if dims else None
+    for _ in range(2):
+        key = nnx.clone(theirs.rngs)()
+        assert_equal(nnx.jit(lambda m: m(x))(ours), jax_ops.dropout(key, x, rate, axis=axis))
+        theirs(x)
+    assert nnx.state(ours) == nnx.state(theirs)
+    for rngs in (KEY, nnx.Rngs(dropout=KEY), nnx.Rngs(KEY).default):
+        key = KEY if rngs is KEY else nnx.Rngs(KEY)()
+        assert_equal(ours(x, rngs=rngs), jax_ops.dropout(key, x, rate, axis=axis))
+    assert nnx.view(ours, deterministic=True, only=nnx.Dropout)(x) is x
+    ours.eval()
+    assert ours(x) is x and (ours(x, deterministic=False) == 0).any() == (rate > 0)
+
+
+def test_dropout_replaces_flaxs_in_linen():
+    class Model(nn.Module):
+        dropout: type
+
+        @nn.compact
+        def __call__(self, x, train):
+            return self.dropout(0.5, (1,), rng_collection="noise")(x, not train)
+
+    class Dropout(nn.Dropout):
+        """Gives the key that Flax's would take."""
+
+        def __call__(self, x, deterministic):
+            return self.make_rng(self.rng_collection)
+
+    x, model, rngs = jnp.ones(SHAPE), Model(our_linen.Dropout), {"noise": KEY}
+    key = Model(Dropout).apply({}, x, True, rngs=rngs)
+    assert_equal(model.apply({}, x, True, rngs=rngs), jax_ops.dropout(key, x, 0.5, axis=(0, 2, 3)))
+    assert_equal(model.apply({}, x, False), x)
+    assert_equal(our_linen.Dropout(0.5).apply({}, x, False, KEY), jax_ops.dropout(KEY, x, 0.5))
+
+
+def test_partitioned_initializers_shard_the_parameters():
+    init = nnx.with_partitioning(nnx.initializers.ones, ("a",))
+    with jax.set_mesh(mesh_of("Auto")):
+        layer = our_nnx.GroupNormSiLU(8, 2, scale_init=init)
+        assert layer.scale[...].sharding.spec == jax.P("a")
+        assert_close(layer(jnp.ones(SHAPE)), np.zeros(SHAPE))
+    block = our_linen.ResBlock(
+        8, 1e-5, 2, bias_init=nn.with_partitioning(nn.initializers.zeros, ("a",))
+    )
+    specs = nn.get_partition_spec(jax.eval_shape(block.init, KEY, jnp.ones(SHAPE)))
+    assert specs["params"]["conv1"]["bias"] == jax.P("a")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: our_nnx.Dropout(0.5)(jnp.ones(3)), "Dropout: rngs must be given"),
+        (lambda: our_nnx.Dropout(0.5, deterministic=None)(1.0), "Dropout: deterministic must be"),
+        (lambda: our_nnx.Dropout(0.5, mode="up"), "Dropout: mode must be one of"),
+        (lambda: our_nnx.Dropout(0.5, broadcast_dims=[1])(jnp.ones(3), rngs=KEY), "Dropout: broad"),
+        (lambda: our_nnx.GroupNormSiLU(48), "GroupNormSiLU: num_groups must divide the 48"),
+        (lambda: our_nnx.ResBlock(32, 48, epsilon=1, rngs=nnx.Rngs(0)), "ResBlock: num_groups"),
+        (lambda: our_nnx.PrRoIPool(0), "PrRoIPool: output_size must be at least 1"),
+        (lambda: our_linen.GroupNormSiLU().init(KEY, 1.0), "GroupNormSiLU: x must have channels"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        call()
+
+
+@pytest.mark.parametrize("module", ["nnx", "linen"])
+def test_flax_is_optional(module):
+    program = f"""
+import sys, jax_ops
+assert not {{"flax", "torch"}} & set(sys.modules)
+sys.modules["flax"] = None
+import jax_ops.{module}
+"""
+    assert "need Flax. Run `pip install flax`" in run_python("-c", program, check=False).stderr

@@ -1,0 +1,50 @@
+"""Loading torch's state dicts into NNX modules."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from test_resblock import state_dict
+
+from jax_ops.nnx import ResBlock, load_torch_state
+from support import assert_close, assert_equal, load, recorded
+
+
+def block_for(data, **options):
+    last, first = data["param:conv1.weight"].shape[:2]
+    timed = "param:time_emb_proj.weight" in data
+    options |= {"epsilon": float(data["epsilon"]), "num_groups": int(data["num_groups"])}
+    features = data["temb"].shape[1] if timed else None
+    return ResBlock(first, last, temb_features=features, **options, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(**recorded("resblock"))
+def test_a_block_gives_diffusers_output(path):
+    data = load(path)
+    block = block_for(data, precision="highest")
+    load_torch_state(block, state_dict(data, prefix="mid.0.") | {"mid.01.x": None}, "mid.0")
+    y = block(np.moveaxis(data["x"], 1, -1), data["temb"] if block.temb_features else None)
+    assert_close(y, np.moveaxis(data["out"], 1, -1), 2e-5)
+
+
+def test_variables_keep_their_dtypes():
+    data = load(recorded("resblock")["argvalues"][0])
+    load_torch_state(block := block_for(data, param_dtype=jnp.bfloat16), state_dict(data))
+    assert_equal(block.norm2.scale[...], data["param:norm2.weight"].astype(jnp.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"conv2.bias": None, "extra": 1.0}, "missing: conv2.bias; left over: extra"),
+        ({"conv2.weight": np.ones((3, 3))}, r"conv2.weight must have shape \(\d+, \d+, 3, 3\)"),
+        ({"norm2.bias": np.ones(3, int)}, "norm2.bias must have dtype float32"),
+    ],
+)
+def test_a_bad_entry_is_named_and_changes_nothing(changes, message):
+    data = load(recorded("resblock")["argvalues"][0])
+    entries = {key: v for key, v in (state_dict(data) | changes).items() if v is not None}
+    with pytest.raises((ValueError, TypeError), match=f"^load_torch_state: .*{message}"):
+        load_torch_state(block := block_for(data), entries)
+    jax.tree.map(assert_equal, nnx.state(block), nnx.state(block_for(data)))
