@@ -6,7 +6,7 @@ BUILD := release
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run example test lint format bench build test-build gpu-check clean
+.PHONY: run example peers test lint format bench build test-build gpu-check clean
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -32,6 +32,11 @@ format: $(VENV)/dev.stamp
 
 bench: build $(VENV)/examples.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# torch and ocnn, for the benchmarks and as an oracle in the tests. ocnn works without torchvision.
+peers: $(VENV)/tools.stamp
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps ocnn==2.3.3
 
 # Without build isolation, so that build/ is reused and only changed files compile again.
 build: $(VENV)/tools.stamp

@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import os
 import sys
 
 
@@ -15,6 +16,7 @@ def keep_freed_memory() -> bool:
 
 def main() -> int:
     kept = keep_freed_memory()  # Before JAX starts its threads, which would take their own arenas.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or torch's idle threads spin under JAX.
     from benchmarks import harness, report
 
     workloads = harness.find_workloads()

@@ -23,6 +23,8 @@ class Role(enum.Enum):
     OURS = enum.auto()
     TWIN = enum.auto()  # The op's own plain-JAX definition.
     PLAIN = enum.auto()  # What a careful user would write.
+    PEER = enum.auto()  # Another library.
+    VARIANT = enum.auto()  # Ours, on other input.
     FLOOR = enum.auto()
 
 
@@ -186,7 +188,7 @@ def _check_agreement(name: str, found: Any, expected: Any) -> None:
     # Loose enough for TF32 or a rival's bfloat16 sums, and a few near-ties rounded otherwise.
     bound = 5e-3 if jax.tree.leaves(expected)[0].dtype == np.float32 else 2e-2
     for theirs, ours in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        theirs, ours = theirs.astype(np.float32), ours.astype(np.float32)
+        theirs, ours = jnp.asarray(theirs, np.float32), ours.astype(np.float32)
         error = float(jnp.linalg.norm((theirs - ours).ravel()) / jnp.linalg.norm(ours.ravel()))
         if not error < bound:
             raise AssertionError(f"{name} differs from jax_ops: the relative error is {error:.1e}")

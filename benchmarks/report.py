@@ -53,4 +53,6 @@ def table(name: str, workload: Workload, measurements: Sequence[Measurement]) ->
             f"  {plain / ours:.2f}x as fast as the best rival in plain JAX, {twin / ours:.2f}x as "
             "fast as its twin" + (f", in {ours / floor:.2f}x the floor's time" if floor else "")
         )
+    if peer := best(Role.PEER):
+        lines.append(f"  {peer / ours:.2f}x as fast as the best other library")
     return "\n".join([f"\n{name}: {workload.description}", *lines])

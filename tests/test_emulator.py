@@ -60,10 +60,10 @@ print(jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)).lower(1.0).as_text())
     assert "@jax_ops_emulated_lsq_forward" in output
 
 
-def test_every_cpu_kernel_has_a_cuda_namesake():
+def test_every_cpu_kernel_but_the_blend_has_a_cuda_namesake():
     kernels = {name for name in register_emulator().module.handlers if not name.startswith("probe")}
     for backend in backends.BACKENDS.values():
-        assert set(backend.module.handlers) == kernels
+        assert set(backend.module.handlers) - {"blend_forward", "blend_transposed"} == kernels
 
 
 def probe(name, choice, operand, shape, module="_emulator"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -15,6 +16,7 @@ from flax import nnx, traverse_util
 import jax_ops
 from jax_ops import linen as our_linen
 from jax_ops import nnx as our_nnx
+from jax_ops.octree import Capacity
 from sharding import collectives, mesh_of
 from support import assert_close, assert_equal, normal, run_python
 
@@ -36,7 +38,7 @@ class Layer:
     more: Callable = lambda x: ()  # The call's other arguments.
     nnx_options: dict = dataclasses.field(default_factory=dict)
     has_dtype: bool = True
-    make: Callable = lambda rng: normal(rng, SHAPE)
+    on_tree: bool = False  # Then x is an octree's rows, which are gathered if they are sharded.
 
     def nnx(self, seed=0, **options):
         rngs = {"rngs": nnx.Rngs(seed)} if self.has_dtype else {}
@@ -71,6 +73,21 @@ def convolve(x, kernel):
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=axes)
 
 
+def normalized(v, x, parts, axis):
+    y = 0
+    for part in parts:
+        chosen = {"axis": axis, "where": part & np.ones(x.shape, bool), "keepdims": True}
+        own = (x - x.mean(**chosen)) / jnp.sqrt(x.var(**chosen) + 1e-5)
+        y += part * (own * v["scale"] + v["bias"])
+    return y
+
+
+CLOUDS = [np.random.default_rng(seed).uniform(-1, 1, (9, 3)) ** 3 for seed in (0, 1)]
+TREE = jax_ops.build_octree(CLOUDS, 3, 1, capacity=Capacity(3, 1, 2, (2, 16, 20, 20)))
+CLOUD_GROUPS = [
+    np.outer(TREE.batch_id(3, True) == cloud, np.arange(8) // 4 == group)
+    for cloud, group in np.ndindex(2, 2)
+]
 QUANTIZERS = {
     "bias": (6,),
     "weight_quantizer/scale": (6,),
@@ -123,6 +140,29 @@ LAYERS = [
         },
         lambda x: (x[:, 0, :, 0],), {"temb_features": 5},
     ),
+    Layer(
+        "OctreeConv", (8, 6, 2, 2), (6, 2, 2), {"nonempty": True, "use_bias": True, "groups": 2},
+        lambda v, x, *place: jax_ops.octree_conv(
+            x, v["kernel"], *place, kernel_size=2, stride=2, nonempty=True, bias=v["bias"], groups=2
+        ),
+        {"kernel": (8, 4, 6), "bias": (6,)}, lambda x: (TREE, 3), on_tree=True,
+    ),
+    Layer(
+        "OctreeDeconv", (8, 6), (6,), {"nonempty": True},
+        lambda v, x, *place: jax_ops.octree_deconv(x, v["kernel"], *place, nonempty=True),
+        {"kernel": (27, 6, 8)}, lambda x: (TREE, 3), on_tree=True,
+    ),
+    Layer(
+        "OctreeBatchNorm", (8,), (), {"use_running_average": False},
+        lambda v, x, mask: normalized(v, x, [mask[:, None]], 0),
+        dict.fromkeys(["scale", "bias", "mean", "var"], (8,)),
+        lambda x: (TREE.mask(3, True),), on_tree=True,
+    ),
+    Layer(
+        "OctreeGroupNorm", (8, 2), (2,), {"nonempty": True},
+        lambda v, x, *_: normalized(v, x, CLOUD_GROUPS, None),
+        {"scale": (8,), "bias": (8,)}, lambda x: (TREE, 3), on_tree=True,
+    ),
 ]  # fmt: skip
 
 
@@ -133,7 +173,7 @@ def spec(request):
 
 @pytest.fixture
 def x(spec, rng):
-    return jnp.asarray(spec.make(rng))
+    return jnp.asarray(normal(rng, (20, 8) if spec.on_tree else SHAPE))
 
 
 def by_path(tree):
@@ -219,7 +259,7 @@ class TestNnx:
 
         mesh, alone = mesh_of(kind.replace("Manual", "Auto")), nnx.clone(layer)
         nnx.jit(call)(alone, x)
-        if kind == "Manual":
+        if kind == "Manual" and not spec.on_tree:
             specs = {"in_specs": (jax.P(), jax.P("a")), "out_specs": jax.P("a")}
             call = nnx.shard_map(call, mesh=mesh, **specs)
 
@@ -228,7 +268,8 @@ class TestNnx:
 
         with jax.set_mesh(mesh):
             placed, step = jax.device_put(x, jax.P("a")), nnx.jit(nnx.grad(loss, has_aux=True))
-            assert "all-gather" not in collectives(step.lower(layer, placed).compile())
+            counts = collectives(step.lower(layer, placed).compile())
+            assert "all-gather" not in counts or spec.on_tree
             gradients, y = jax.device_get(step(layer, placed))
         variables = jax.device_get(by_path(nnx.state(layer)))
         jax.tree.map(assert_close, variables, by_path(nnx.state(alone)))
@@ -268,10 +309,14 @@ class TestLinen:
     def test_paths(self, spec, variables):
         assert jax.tree.map(np.shape, by_path(variables)) == spec.variables
         statistics = by_path({"": variables.get("batch_stats", {})})
-        assert set(statistics) == {path for path in spec.variables if "initial" in path}
+        assert set(statistics) == {
+            path for path in spec.variables if re.search("initial|mean|var", path)
+        }
 
     @pytest.mark.parametrize("lift", [nn.jit, nn.remat])
     def test_grad(self, spec, variables, x, lift):
+        if isinstance((None, *spec.more(x))[-1], int):  # The depth.
+            lift = functools.partial(lift, static_argnums=(3,))
         run = jax.jit(functools.partial(self.train, spec, spec.linen(lift)))
         after, y, gradients = run(variables, x)
         check(spec, by_path(after), x, y, by_path(gradients))
@@ -307,7 +352,7 @@ class TestLinen:
         placed = jax.device_put(x, jax.NamedSharding(mesh_of("Auto"), jax.P("a")))
         run = jax.jit(functools.partial(self.train, spec, spec.linen())).lower(variables, placed)
         compiled = run.compile()
-        assert "all-gather" not in collectives(compiled)
+        assert "all-gather" not in collectives(compiled) or spec.on_tree
         after, y, gradients = jax.device_get(compiled(variables, placed))
         check(spec, by_path(after), x, y, by_path(gradients))
 

@@ -12,7 +12,17 @@ from contract import Case, Contract
 from jax_ops import build_octree, octree_conv, octree_deconv
 from jax_ops.octree import plan_capacity, stack
 from sharding import Layout
-from support import assert_close, assert_equal, f64, load, normal, recorded, value_and_vjp, wide
+from support import (
+    WIDE_LOAD,
+    assert_close,
+    assert_equal,
+    f64,
+    load,
+    normal,
+    recorded,
+    value_and_vjp,
+    wide,
+)
 
 
 def clouds(seed):
@@ -22,6 +32,7 @@ def clouds(seed):
 
 PADDED = plan_capacity([build_octree(clouds(seed), 3, 1) for seed in range(4)], 1.3)
 TREE = build_octree(clouds(0), 3, 1, capacity=PADDED)
+FULL = build_octree([[], [], []], 3, 3)
 
 
 @functools.cache
@@ -79,8 +90,13 @@ def make_case(transposed, extents, stride, nonempty, groups=1, tree=TREE, fine=3
         options |= {"bias": bias, "precision": "highest", "implementation": implementation}
         return (octree_deconv if transposed else octree_conv)(x, weight, tree, depth, **options)
 
-    kernels = *KERNELS, KERNELS[2]  # The last sums the bias.
-    return Case(op, make, reference, (0, 1, 2), kernels, free_axes=FREE_AXES)
+    prefix = "narrow" if groups >= 8 else "sparse"
+    kernels = *(name.replace("sparse", prefix) for name in KERNELS), KERNELS[2]  # For the bias.
+    free = FREE_AXES | {
+        name.replace("sparse", "narrow"): {(buffer, -3) for buffer, _ in axes}
+        for name, axes in FREE_AXES.items()
+    }
+    return Case(op, make, reference, (0, 1, 2), kernels, free_axes=free)
 
 
 def make_layout(function, depth, taps, nonempty, **options):
@@ -99,12 +115,21 @@ def make_layout(function, depth, taps, nonempty, **options):
     return Layout(op, make, "i,,,i->i", shared_gradients=2)
 
 
+PTX = [("GatherNarrow", 4, [WIDE_LOAD]), ("SumNarrow", 4, [WIDE_LOAD])]
+
+
 class TestContract(Contract):
     cases = {
         "conv": make_case(False, (3, 3, 3), 1, True),
         "deconv": make_case(True, (2, 2, 2), 2, False),
+        "narrow-groups": make_case(False, (3, 1, 2), 2, True, groups=9, widths=(2, 3)),
     }
     edges = {
+        "depthwise": make_case(False, (3, 3, 3), 1, False, 168, widths=(1, 1)),
+        "depthwise-deconv": make_case(True, (3, 3, 3), 2, False, 5, widths=(1, 1)),
+        "narrow-many-rows": make_case(False, (3, 2, 1), 1, False, 24, FULL, widths=(4, 2)),
+        "narrow-no-points": make_case(True, (2, 2, 2), 2, True, 8, build_octree([[]], 3, 2)),
+        "wide-groups": make_case(False, (3, 1, 1), 1, True, 3, widths=(16, 17)),
         "conv-all-nodes": make_case(False, (3, 1, 3), 1, False),
         "conv-stride-2": make_case(False, (3, 3, 3), 2, False),
         "conv-groups": make_case(False, (2, 2, 2), 2, True, groups=3),
@@ -122,7 +147,8 @@ class TestContract(Contract):
         "deconv": make_layout(octree_deconv, 2, 8, False, kernel_size=2, stride=2),
     }
     larges = {
-        "full-grid": make_case(False, (3, 3, 3), 1, False, tree=build_octree([[]], 5, 5), fine=5)
+        "full-grid": make_case(False, (3, 3, 3), 1, False, tree=build_octree([[]], 5, 5), fine=5),
+        "depthwise": make_case(False, (3, 3, 3), 1, False, 96, build_octree([[]], 5, 5), 5, (1, 1)),
     }
 
 

@@ -115,12 +115,20 @@ class Convolution {
     const int64_t height = std::min(int64_t{1} << block_bits_, rows_ - top);
     const int64_t width = std::min(kBlockColumns, columns_ - left);
     const int64_t pitch = RoundUp(width, kLanes<A>);
+    T* out = static_cast<T*>(transposed_ ? problem_.x : problem_.y) +
+             offsets[transposed_ ? kX : kY] + top * columns_ + left;
+    const bool padding =
+        !reversed_ && IsPadding(problem_, problem_.table + offsets[kTable] + top * taps, height);
+    if (padding && !problem_.bias && width == columns_) {
+      std::fill_n(out, height * width, T{});
+      return;
+    }
     A* sums = sums_.Reserve(worker, height * pitch);
     std::fill_n(sums, height * pitch, A(0));
 
     const A* source = source_ + offsets[transposed_ ? kY : kX];
     Pair room[1 << kMostBlockBits];
-    for (int64_t tap = 0; tap < taps && steps_ > 0; ++tap) {
+    for (int64_t tap = 0; tap < taps && steps_ > 0 && !padding; ++tap) {
       const int64_t entry = offsets[kTable] + top * taps + (transposed_ ? taps - 1 - tap : tap);
       const std::span<const Pair> pairs =
           reversed_ ? reversed_->Of(member, block, tap)
@@ -139,8 +147,6 @@ class Convolution {
       }
     }
 
-    T* out = static_cast<T*>(transposed_ ? problem_.x : problem_.y) +
-             offsets[transposed_ ? kX : kY] + top * columns_ + left;
     for (int64_t row = 0; row < height; ++row, out += columns_, sums += pitch) {
       const bool biased = problem_.bias && problem_.biased[offsets[kBiased] + top + row];
       ForVectors<A>(width, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {

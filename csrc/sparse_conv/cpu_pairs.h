@@ -29,6 +29,15 @@ inline std::span<const Pair> GatherPairs(const Problem& problem, const int32_t* 
   return {room, next};
 }
 
+// Whether `rows` rows of the table are all negative, as padding is. Far faster than listing them.
+inline bool IsPadding(const Problem& problem, const int32_t* entries, int64_t rows) {
+  int32_t signs = -1;
+  for (int64_t at = 0; at < problem.taps && rows > 0; ++at) signs &= entries[at];
+  if (signs >= 0) return false;
+  for (int64_t at = 0, size = rows * problem.taps; at < size; ++at) signs &= entries[at];
+  return signs < 0;
+}
+
 // The table turned round, by a stable counting sort: sources are rows of y, and targets rows of x.
 class ReversedPairs {
  public:
@@ -47,6 +56,7 @@ class ReversedPairs {
         constexpr int64_t kRows = 256;
         Pair room[kRows];
         for (int64_t first = begin; first < end; first += kRows) {
+          if (IsPadding(problem, table + first * taps_, std::min(kRows, end - first))) continue;
           for (int64_t tap = 0; tap < taps_; ++tap) {
             int64_t* cursor = cursors.data() + task * lists_ + tap;
             const int32_t* column = table + first * taps_ + tap;

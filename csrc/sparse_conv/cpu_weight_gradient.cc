@@ -98,6 +98,7 @@ class WeightGradient {
     for (int64_t top = begin; top < end; top += kBlockRows) {
       const T* y = static_cast<const T*>(problem_.y) + member[kY] + top * problem_.y_channels;
       const int32_t* table = problem_.table + member[kTable] + top * problem_.taps + first_tap;
+      if (IsPadding(problem_, table - first_tap, std::min(kBlockRows, end - top))) continue;
       for (int64_t tap = 0; tap < taps; ++tap) {
         auto pairs = GatherPairs(problem_, table + tap, std::min(kBlockRows, end - top), room);
         for (int64_t chunks = CeilDiv(pairs.size(), kMostSteps); chunks > 0; --chunks) {

@@ -10,11 +10,16 @@ namespace jax_ops::sparse_conv {
 
 enum class Pass { kForward, kTransposed, kWeightGradient };
 
+// In narrow groups, every array of numbers has a further last axis, over the groups. A row is then
+// some planes, each with one channel of every group.
+enum class Form { kDense, kNarrow };
+
 enum Buffer { kX, kWeight, kY, kTable, kBias, kBiased, kBuffers };
 
 struct Problem {
   DType dtype, weight_dtype;  // The weight has `dtype`, or its wide type; its gradient the latter.
-  int64_t x_rows, y_rows, taps, x_channels, y_channels;
+  int64_t x_rows, y_rows, taps, x_channels, y_channels;  // The channels of all groups together.
+  int64_t groups;
   // Whether table[i, k] = j exactly when table[j, taps - 1 - k] = i.
   bool symmetric;
   bool exact;  // Whether float32 operands must not be rounded to TF32.
@@ -29,14 +34,25 @@ struct Problem {
   JAX_OPS_SHARED bool IsRow(int32_t entry) const { return uint64_t(entry) < uint64_t(x_rows); }
 };
 
-inline Problem Parse(Call& call, Pass pass) {
+inline Problem Parse(Call& call, Pass pass, Form form = Form::kDense) {
   const auto next = [&](Pass writer, const char* name) -> const Tensor& {
     return pass == writer ? call.NextResult(name) : call.NextOperand(name);
   };
-  const Tensor& x = next(Pass::kTransposed, "x").OfFloatType().OfShape({kAny, kAny});
-  const Tensor& weight = next(Pass::kWeightGradient, "weight").OfShape({kAny, x.shape[1], kAny});
-  if (pass == Pass::kWeightGradient || weight.dtype != x.dtype) weight.OfType(WideOf(x.dtype));
-  const Tensor& y = next(Pass::kForward, "y").OfType(x.dtype).OfShape({kAny, weight.shape[2]});
+  const bool narrow = form == Form::kNarrow;
+  const Tensor& x = next(Pass::kTransposed, "x").OfFloatType().OfShape(Shape(2 + narrow, kAny));
+  const int64_t groups = narrow ? x.shape[2] : 1;
+  Require(!narrow || (groups > 0 && groups % 8 == 0), "the groups must be a multiple of 8");
+  const auto grouped = [&](Shape shape) {
+    if (narrow) shape.push_back(groups);
+    return shape;
+  };
+  const Tensor& weight =
+      next(Pass::kWeightGradient, "weight").OfShape(grouped({kAny, x.shape[1], kAny}));
+  if (narrow || pass == Pass::kWeightGradient || weight.dtype != x.dtype) {
+    weight.OfType(WideOf(x.dtype));
+  }
+  const Tensor& y =
+      next(Pass::kForward, "y").OfType(x.dtype).OfShape(grouped({kAny, weight.shape[2]}));
   const Tensor& table =
       call.NextOperand("table").OfType(DType::kInt32).OfShape({y.shape[0], weight.shape[0]});
   Require(y.shape[0] <= INT32_MAX, "the table must have fewer than 2^31 rows");
@@ -46,7 +62,7 @@ inline Problem Parse(Call& call, Pass pass) {
   const bool has_bias = pass != Pass::kWeightGradient && call.attributes().Int("has_bias");
   const Shape& result = (pass == Pass::kForward ? y : x).shape;
   const Tensor& bias =
-      has_bias ? call.NextOperand("bias").OfType(WideOf(x.dtype)).OfShape({result[1]}) : x;
+      has_bias ? call.NextOperand("bias").OfType(WideOf(x.dtype)).OfShape(grouped({result[1]})) : x;
   const Tensor& biased =
       has_bias ? call.NextOperand("biased").OfType(DType::kBool).OfShape({result[0]}) : x;
   call.Finish();
@@ -55,8 +71,9 @@ inline Problem Parse(Call& call, Pass pass) {
           .x_rows = x.shape[0],
           .y_rows = y.shape[0],
           .taps = weight.shape[0],
-          .x_channels = x.shape[1],
-          .y_channels = y.shape[1],
+          .x_channels = x.shape[1] * groups,
+          .y_channels = y.shape[1] * groups,
+          .groups = groups,
           .symmetric = symmetric,
           .exact = call.attributes().Int("exact") != 0,
           .x = x.data,

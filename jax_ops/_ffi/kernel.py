@@ -40,6 +40,7 @@ class Kernel:
     rule for second derivatives through `scan`.
 
     An `indexed` kernel is also told the row-major index of its elements in the unsharded result.
+    A `cpu_only` one runs as its twin on CUDA.
     """
 
     def __init__(
@@ -49,8 +50,10 @@ class Kernel:
         twin: Callable[..., tuple[jax.Array, ...]],
         results: Callable[..., Sequence[tuple[Sequence[int], Any]]],
         indexed: bool = False,
+        cpu_only: bool = False,
     ) -> None:
         self.name, self._twin, self._results, self._indexed = name, twin, results, indexed
+        self._cpu_only = cpu_only
         self._primitive = primitive = Primitive(backends.TARGET_PREFIX + name)
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
@@ -125,7 +128,7 @@ class Kernel:
         mapped: int,
     ) -> Any:
         run: Callable[..., Sequence[jax.Array]]
-        if options.implementation == "xla":
+        if options.implementation == "xla" or (self._cpu_only and platform == "cuda"):
             run = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
         elif platform is not None and platform in backends.BACKENDS:
             call = custom_call.CustomCall(

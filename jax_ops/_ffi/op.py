@@ -42,7 +42,7 @@ def jit_op(sharded_like_first: Callable[..., int]) -> Callable[[Function], Funct
 
 
 def differentiable(
-    forward: Callable[..., tuple[jax.Array, Any]], backward: Callable[..., tuple[Any, ...]]
+    forward: Callable[..., tuple[Any, Any]], backward: Callable[..., tuple[Any, ...]]
 ) -> Function:
     """The `jax.custom_vjp` of `forward(*arrays, options)` and `backward(options, saved, dy)`.
 

@@ -2,6 +2,19 @@
 
 import jax_ops._layers  # noqa: F401  First, since it says what to install.
 from jax_ops.linen._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
+from jax_ops.linen._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
 from jax_ops.linen._quantized import LSQ, QuantConv, QuantDense
 
-__all__ = ["LSQ", "Dropout", "GroupNormSiLU", "PrRoIPool", "QuantConv", "QuantDense", "ResBlock"]
+__all__ = [
+    "LSQ",
+    "Dropout",
+    "GroupNormSiLU",
+    "OctreeBatchNorm",
+    "OctreeConv",
+    "OctreeDeconv",
+    "OctreeGroupNorm",
+    "PrRoIPool",
+    "QuantConv",
+    "QuantDense",
+    "ResBlock",
+]

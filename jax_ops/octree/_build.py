@@ -1,9 +1,11 @@
 """Checks point clouds and hands them to the native octree builder."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,7 +13,7 @@ from jax_ops._checks import ArrayOrList, Checks, is_sequence
 from jax_ops._ffi.backends import host
 from jax_ops.octree import _capacity, _points
 from jax_ops.octree._capacity import Capacity, CapacityError
-from jax_ops.octree._tree import Leaves, Level, Octree, freeze
+from jax_ops.octree._tree import Leaves, Level, Octree, freeze, refuse_stack
 
 _check = Checks("build_octree")
 
@@ -76,6 +78,31 @@ def build_octree(
     builder.mean_offsets(offsets)
     leaves = Leaves(offsets, mean(normals, True), mean(features, False))
     return freeze(Octree(depth, full_depth, batch_size, np.array(counts, np.int32), levels, leaves))
+
+
+def rebuild(octree: Octree, capacity: Capacity | None) -> Octree:
+    """The leaves' centres make the same nodes, and their data carries over."""
+    check, depth = Checks("Octree.with_capacity"), octree.depth
+    refuse_stack(check, octree)
+    _points.refuse_tracer(check, "the octree", octree.children(0))
+    octree = jax.device_get(octree)
+    count = int(octree.num_nodes(depth, True))
+    try:
+        # A larger capacity brings further, empty clouds.
+        size = max(octree.batch_size, getattr(capacity, "batch_size", 0))
+        tree = build_octree(
+            (octree.coords(depth, True)[:count] + 0.5) * 2.0 ** (1 - depth) - 1,
+            depth,
+            octree.full_depth,
+            batch_id=octree.batch_id(depth, True)[:count],
+            batch_size=size,
+            capacity=capacity,
+        )
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace(_check.op, check.op, 1)) from None
+    margins = (0, tree.num_rows(depth, True) - count), (0, 0)
+    leaves = jax.tree.map(lambda values: np.pad(values[:count], margins), octree._leaves)
+    return freeze(dataclasses.replace(tree, _leaves=leaves))
 
 
 def _join_clouds(points: Any) -> tuple[np.ndarray, list[int] | None]:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks
 from jax_ops.octree import _sparse_conv
+from jax_ops.octree._features import Place, check_rows
 from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, refuse_stack, take_rows
 
 
@@ -100,8 +101,7 @@ def _convolve(
     if coarse < 0 or fine > octree.depth:
         limit = f"below the octree's, {octree.depth}," if transposed else "at least 1"
         check.refuse("depth", f"be {limit} for stride 2", depth)
-    why = f"at depth {depth} with nonempty={nonempty}"
-    check.shape("x", x, octree.num_rows(depth, nonempty), "Cin", why=why)
+    check_rows(check, x, octree, Place(depth, nonempty), "Cin")
     groups = check.integer("groups", groups, 1)
     out_channels = _check_weight(check, weight, extents, x.shape[1], groups, transposed)
 

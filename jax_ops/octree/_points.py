@@ -1,11 +1,13 @@
 """Point clouds on the host, in NumPy."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_ops._checks import ArrayOrList, Checks
+from jax_ops.octree._capacity import CapacityError
 
 
 def bounding_cube(points: ArrayOrList) -> tuple[np.ndarray, float]:
@@ -36,6 +38,27 @@ def normalize_points(
     if radius is not None:
         size = check.positive("radius", radius)
     return ((cloud - middle) / size).astype(np.float32)
+
+
+def pad_points(clouds: Iterable[ArrayOrList], size: int) -> np.ndarray:
+    """`(size, 4)` float32 queries for `interpolate`: each cloud's points in turn, with its number.
+
+    The remaining rows are padding, with the number -1.
+    """
+    check = Checks("pad_points")
+    size = check.integer("size", size, 0)
+    if not isinstance(clouds, Iterable):
+        check.refuse("clouds", "be a list of clouds", type(clouds).__name__, TypeError)
+    parts = [
+        parse_cloud(check, f"clouds[{i}]", cloud, np.float32) for i, cloud in enumerate(clouds)
+    ]
+    lengths = [len(part) for part in parts]
+    if (total := sum(lengths)) > size:
+        raise CapacityError(f"pad_points: the clouds have {total} points, but size is {size}")
+    queries = np.zeros((size, 4), np.float32)
+    queries[:total, :3] = np.concatenate([queries[:0, :3], *parts])
+    queries[:, 3] = np.repeat([*range(len(parts)), -1], [*lengths, size - total])
+    return queries
 
 
 def host_array(check: Checks, name: str, value: Any, dtype: type) -> np.ndarray:

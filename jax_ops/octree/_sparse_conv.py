@@ -1,7 +1,8 @@
 """Convolution through a table of neighbours, and its transpose."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+from jax_ops._checks import AnyArray, ArrayOrList, Checks, wide_dtype
+from jax_ops.octree._tree import module_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +68,16 @@ def sparse_conv(
     check.shape("neighbors", table, "M", "K")
     why = f"for x {x.shape} and neighbors {table.shape}"
     check.shape("weight", weight, table.shape[1], x.shape[1], "Cout", why=why)
-    if table.dtype != np.int32:
-        # A wider entry must not wrap round into a valid row.
-        narrow = table.astype(np.int32)
-        xp: Any = np if isinstance(table, np.ndarray) else jnp
-        table = xp.where(narrow.astype(table.dtype) == table, narrow, -1)
     options = Options(check.implementation(implementation), check.precision(precision), x.shape[0])
-    return _sparse_conv(x, weight, table, options=options)
+    return _sparse_conv(x, weight, as_int32(table), options=options)
+
+
+def as_int32(indices: AnyArray) -> AnyArray:
+    """With -1 for a wider entry, which must not wrap round into a valid one."""
+    if indices.dtype == np.int32:
+        return indices
+    narrow = indices.astype(np.int32)
+    return module_of(indices).where(narrow.astype(indices.dtype) == indices, narrow, -1)
 
 
 @_ffi.jit_op(lambda *_: 0)
@@ -95,19 +100,30 @@ def convolve(
     options = dataclasses.replace(options, has_bias=bias is not None)
 
     def run(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-        extra = () if bias is None else (bias, biased)
-        if options.implementation == "xla":
-            return _plain(x, weight, table, extra, options)
-        return _native(x, weight, table, extra, options)
+        function = _plain if options.implementation == "xla" else _native
+        return function(x, weight, table, () if bias is None else (bias, biased), options)
 
-    if options.groups == 1:
+    groups = options.groups
+    if groups == 1:
         return run(x, weight, bias)
 
     def grouped(array: jax.Array) -> jax.Array:
-        return array.reshape(*array.shape[:-1], options.groups, array.shape[-1] // options.groups)
+        return array.reshape(*array.shape[:-1], groups, array.shape[-1] // groups)
 
-    y = jax.vmap(run, (1, 2, 0), 1)(*jax.tree.map(grouped, (x, weight, bias)))
-    return jax.lax.collapse(y, 1)
+    x, weight, bias = jax.tree.map(grouped, (x, weight, bias))
+    if options.implementation == "xla" or not _is_narrow(groups, weight.shape[1], weight.shape[3]):
+        return jax.lax.collapse(jax.vmap(run, (1, 2, 0), 1)(x, weight, bias), 1)
+
+    def to_planes(array: jax.Array) -> jax.Array:
+        return jnp.pad(array.swapaxes(-1, -2), [(0, 0)] * (array.ndim - 1) + [(0, -groups % 8)])
+
+    y = run(*jax.tree.map(to_planes, (x, weight.astype(wide), bias)))
+    return jax.lax.collapse(y[..., :groups].swapaxes(1, 2), 1)
+
+
+def _is_narrow(groups: int, *widths: int) -> bool:
+    """Whether vectors are better filled across groups than within one."""
+    return min(widths) < 16 and groups >= min(max(widths), 8)
 
 
 # The plain-JAX definition. A row that the table does not use may hold NaN, hence the selections.
@@ -150,41 +166,74 @@ def _plain(
 
 
 def _plain_weight_gradient(
-    x: jax.Array, y: jax.Array, table: jax.Array, options: Options
-) -> tuple[jax.Array]:
+    x: jax.Array, y: jax.Array, table: jax.Array, _: Any, options: Options
+) -> jax.Array:
     wide = wide_dtype(x.dtype)
     columns, y = _gather(x.astype(wide), table, options), _used_rows(y, table, options).astype(wide)
-    return (jnp.einsum("ikc,io->kco", columns, y, precision=options.precision),)
+    return jnp.einsum("ikc,io->kco", columns, y, precision=options.precision)
 
 
-# The kernels. Each takes two of x, weight and y, in that order, and gives the third.
+# The kernels. Each takes two of x, weight and y, in that order, and gives the third. For narrow
+# groups, those and the bias have a further last axis, over the groups.
 
-_forward = _ffi.Kernel(
-    "sparse_conv_forward",
-    twin=lambda x, weight, table, *rest: (_plain(x, weight, table, rest[:-1], rest[-1]),),
-    results=lambda x, weight, table, *_: [((table.shape[0], weight.shape[2]), x.dtype)],
-)
-_transposed = _ffi.Kernel(
-    "sparse_conv_transposed",
-    twin=lambda weight, y, table, *rest: (_plain(y, weight, table, rest[:-1], rest[-1]),),
-    results=lambda weight, y, *rest: [((rest[-1].x_rows, weight.shape[1]), y.dtype)],
-)
-_weight_gradient = _ffi.Kernel(
-    "sparse_conv_weight_gradient",
-    twin=_plain_weight_gradient,
-    results=lambda x, y, table, _: [
-        ((table.shape[1], x.shape[1], y.shape[1]), wide_dtype(x.dtype))
-    ],
-)
+
+class _Kernels(NamedTuple):
+    forward: _ffi.Kernel
+    transposed: _ffi.Kernel
+    weight_gradient: _ffi.Kernel
+
+
+def _each_group(function: Callable[..., jax.Array]) -> Callable[..., tuple[jax.Array]]:
+    """A twin for both forms, from `function(first, second, table, extra, options)`."""
+
+    def twin(first: jax.Array, second: jax.Array, table: jax.Array, *rest: Any) -> tuple[jax.Array]:
+        *extra, options = rest
+
+        def run(first: jax.Array, second: jax.Array, *bias: jax.Array) -> jax.Array:
+            return function(first, second, table, (*bias, *extra[1:]), options)
+
+        narrow = min(first.ndim, second.ndim) > 2
+        return ((jax.vmap(run, -1, -1) if narrow else run)(first, second, *extra[:1]),)
+
+    return twin
+
+
+def _declare(prefix: str) -> _Kernels:
+    return _Kernels(
+        _ffi.Kernel(
+            f"{prefix}_forward",
+            twin=_each_group(_plain),
+            results=lambda x, weight, table, *_: [((len(table), *weight.shape[2:]), x.dtype)],
+        ),
+        _ffi.Kernel(
+            f"{prefix}_transposed",
+            twin=_each_group(lambda weight, y, *rest: _plain(y, weight, *rest)),
+            results=lambda weight, y, *rest: [
+                ((rest[-1].x_rows, weight.shape[1], *y.shape[2:]), y.dtype)
+            ],
+        ),
+        _ffi.Kernel(
+            f"{prefix}_weight_gradient",
+            twin=_each_group(_plain_weight_gradient),
+            results=lambda x, y, table, _: [
+                ((table.shape[1], x.shape[1], *y.shape[1:]), wide_dtype(x.dtype))
+            ],
+        ),
+    )
+
+
+# By the rank of the features.
+_KERNELS = {2: _declare("sparse_conv"), 3: _declare("narrow_conv")}
 
 
 def _native_forward(
     features: jax.Array, weight: jax.Array, table: jax.Array, extra: Any, options: Options
 ) -> tuple[jax.Array, tuple[Any, ...]]:
+    kernels = _KERNELS[features.ndim]
     if options.transposed:
-        (result,) = _transposed(weight, features, table, *extra, options=options)
+        (result,) = kernels.transposed(weight, features, table, *extra, options=options)
     else:
-        (result,) = _forward(features, weight, table, *extra, options=options)
+        (result,) = kernels.forward(features, weight, table, *extra, options=options)
     return result, (features, weight, table, extra[1] if extra else None)
 
 
@@ -193,7 +242,7 @@ def _native_backward(options: Options, saved: Any, cotangent: jax.Array) -> tupl
     adjoint = dataclasses.replace(options, transposed=not options.transposed, has_bias=False)
     dfeatures, _ = _native_forward(cotangent, weight, table, (), adjoint)
     x, y = (cotangent, features) if options.transposed else (features, cotangent)
-    (dweight,) = _weight_gradient(x, y, table, options=options)
+    (dweight,) = _KERNELS[x.ndim].weight_gradient(x, y, table, options=options)
     dextra = (sum_rows(cotangent, biased, options), None) if options.has_bias else ()
     return dfeatures, dweight.astype(weight.dtype), None, dextra
 
@@ -202,7 +251,8 @@ def sum_rows(rows: jax.Array, chosen: jax.Array, options: _ffi.Options) -> jax.A
     """A bias's gradient, as that of a weight on a constant 1. XLA's sum depends on the threads."""
     one, table = jnp.ones_like(rows, shape=(1, 1)), chosen[:, None].astype(np.int32) - 1
     exact = Options(options.implementation, "highest", x_rows=1)
-    return _weight_gradient(one, rows, table, options=exact)[0].reshape(rows.shape[1])
+    (total,) = _KERNELS[2].weight_gradient(one, jax.lax.collapse(rows, 1), table, options=exact)
+    return total.reshape(rows.shape[1:])
 
 
 _native = _ffi.differentiable(_native_forward, _native_backward)

@@ -3,13 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._checks import AnyArray, Checks
+
+if TYPE_CHECKING:
+    from jax_ops.octree._capacity import Capacity
 
 _PICKLE_FORMAT = 1
 _OFFSETS = {1: (0,), 2: (0, 1), 3: (-1, 0, 1)}
@@ -171,6 +174,12 @@ class Octree:
         }
         values = xp.concatenate([get() for key, get in channels.items() if key in letters], -1)
         return values if nonempty else take_rows(values, level.children, 0)
+
+    def with_capacity(self, capacity: "Capacity | None") -> "Octree":
+        """What `build_octree` gives for the same clouds with this capacity. Runs on the host."""
+        from jax_ops.octree._build import rebuild  # That module imports this one.
+
+        return rebuild(self, capacity)
 
     def _level(self, method: str, depth: Any, nonempty: Any = False) -> tuple[Level, bool]:
         check = Checks(f"Octree.{method}")

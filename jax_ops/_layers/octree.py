@@ -1,0 +1,116 @@
+"""The octree layers, as functions of their variables."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_ops import _ffi
+from jax_ops._checks import Checks, wide_dtype
+from jax_ops._group_norm import parse_groups
+from jax_ops._layers import common
+from jax_ops.octree import Octree, octree_conv, octree_deconv
+from jax_ops.octree._features import Place, parse_features
+from jax_ops.octree._pool import cloud_means
+from jax_ops.octree._rows import gather
+from jax_ops.octree._tree import parse_kernel
+
+Variables = Mapping[str, jax.Array]
+
+# A deconvolution's kernel has its input channels last.
+lecun_normal_transposed = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
+
+
+def conv_shapes(layer: Any, in_features: int) -> common.Shapes:
+    check = Checks(type(layer).__name__)
+    first = check.integer("in_features", in_features, 1)
+    last = check.integer("out_features", layer.out_features, 1)
+    groups = check.integer("groups", layer.groups, 1)
+    if first % groups or last % groups:
+        check.refuse("groups", f"divide the {first} input and {last} output features", groups)
+    taps = math.prod(parse_kernel(check, layer.kernel_size, layer.stride)[0])
+    kernel = (taps, last // groups, first) if layer._transposed else (taps, first // groups, last)
+    return {"kernel": kernel, "bias": (last,)} if layer.use_bias else {"kernel": kernel}
+
+
+def convolve(layer: Any, x: ArrayLike, params: Variables, octree: Octree, depth: int) -> jax.Array:
+    x = common.promote(x, params, layer.dtype)
+    names = "kernel_size", "stride", "nonempty", "groups", "precision", "implementation"
+    options = common.options_of(layer, *names) | {"bias": params.get("bias")}
+    op = octree_deconv if layer._transposed else octree_conv
+    return op(x, params["kernel"].astype(x.dtype), octree, depth, **options)
+
+
+def batch_norm(
+    layer: Any, x: ArrayLike, mask: ArrayLike, params: Variables, running: Variables, train: bool
+) -> tuple[jax.Array, Variables]:
+    """The result, and the running statistics after this call."""
+    check = Checks("OctreeBatchNorm")
+    x, mask = common.promote(check.floats("x", x), params, layer.dtype), check.array("mask", mask)
+    check.shape("x", x, *(x.shape[:-1] or ["rows"]), len(params["scale"]))
+    check.shape("mask", mask, *x.shape[:-1], why=f"for x {x.shape}")
+    if mask.dtype != bool:
+        check.refuse("mask", "have dtype bool", mask.dtype, TypeError)
+    real, axes = mask[..., None], tuple(range(x.ndim - 1))
+    values = jnp.where(real, x, 0).astype(wide_dtype(x.dtype))
+
+    def per_channel(vector: jax.Array) -> jax.Array:
+        return jax.lax.expand_dims(vector.astype(values.dtype), axes)
+
+    def total(terms: Any) -> jax.Array:
+        own = terms.sum(axes)
+        return own if layer.axis_name is None else jax.lax.psum(own, layer.axis_name)
+
+    mean, variance = running["mean"], running["var"]
+    if train:
+        count = total(jnp.asarray(real, jnp.int32))
+        share = 1 / jnp.maximum(count, 1).astype(values.dtype)
+        mean = total(values) * share
+        variance = total(jnp.where(real, values - per_channel(mean), 0) ** 2) * share
+        # A batch without real rows tells nothing.
+        weight = jnp.where(count > 0, 1 - layer.momentum, 0)
+        running = {
+            name: old + weight * (jax.lax.stop_gradient(new).astype(old.dtype) - old)
+            for name, old, new in (
+                ("mean", running["mean"], mean),
+                ("var", running["var"], variance),
+            )
+        }
+    gain = per_channel(params["scale"]) * jax.lax.rsqrt(per_channel(variance) + layer.epsilon)
+    y = (values - per_channel(mean)) * gain + per_channel(params["bias"])
+    return jnp.where(real, y, 0).astype(x.dtype), running
+
+
+def group_norm(
+    layer: Any, x: ArrayLike, params: Variables, octree: Octree, depth: int
+) -> jax.Array:
+    check = Checks("OctreeGroupNorm")
+    x, place = parse_features(check, x, octree, depth, layer.nonempty)
+    check.shape("x", x, "rows", len(params["scale"]))
+    groups = parse_groups(check, layer.num_groups, x.shape[1])
+    options = place, groups, check.positive("epsilon", layer.epsilon)
+    return _group_norm(
+        common.promote(x, params, layer.dtype), dict(params), octree, options=options
+    )
+
+
+@_ffi.jit_op(lambda *_: 0)
+def _group_norm(
+    x: jax.Array, params: Variables, octree: Octree, options: tuple[Place, int, float]
+) -> jax.Array:
+    place, groups, epsilon = options
+    ids, wide = jnp.asarray(octree.batch_id(*place)), wide_dtype(x.dtype)
+    real, width = ids[:, None] >= 0, x.shape[1] // groups
+
+    def group_means(values: jax.Array) -> jax.Array:
+        means = cloud_means(values, ids, octree.batch_size).reshape(-1, groups, width)
+        return means.mean(2).repeat(width, 1)
+
+    centred = jnp.where(real, x, 0).astype(wide)
+    centred -= gather(group_means(centred), ids)
+    gain = params["scale"].astype(wide)[None] * jax.lax.rsqrt(group_means(centred**2) + epsilon)
+    y = centred * gather(gain, ids) + params["bias"].astype(wide)[None]
+    return jnp.where(real, y, 0).astype(x.dtype)

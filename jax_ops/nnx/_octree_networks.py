@@ -1,0 +1,170 @@
+"""ocnn's ResNet, for classifying clouds, and its UNet, for labelling their points."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ops._checks import Checks, is_sequence
+from jax_ops._layers.common import options_of
+from jax_ops.nnx._layers import Dropout
+from jax_ops.nnx._octree_blocks import BasicBlock, Bottleneck, Parts, Stage
+from jax_ops.octree import Octree, global_pool, interpolate, max_pool
+from jax_ops.octree._features import parse_place
+from jax_ops.octree._interpolate import METHODS, is_query
+
+
+class OctreeResNet(nnx.Module):
+    """ocnn's `ResNet`. Called with `(x, octree, depth)`, it gives `(batch_size, out_features)`.
+
+    Args:
+        resblock_num: The blocks in each stage after the first.
+        stages: Each ends by pooling to the next coarser depth.
+        momentum: Of the batch norms. The default is torch's 0.1, in Flax's terms.
+        axis_name: The mapped axis over which the batch norms take their statistics.
+    """
+
+    _torch_names: ClassVar = {
+        "stem": "conv1",
+        "stages": "resblocks",
+        "hidden": "header.0",
+        "head": "header.2",
+    }
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        resblock_num: int,
+        stages: int,
+        *,
+        nonempty: bool = False,
+        dropout: float = 0.5,
+        momentum: float = 0.9,
+        axis_name: Hashable | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
+        implementation: str = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        check = Checks("OctreeResNet")
+        count = check.integer("resblock_num", resblock_num, 1)
+        widths = [max(2**9 >> left, 4) for left in range(check.integer("stages", stages, 1), 0, -1)]
+        common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        parts = Parts(nonempty, momentum, axis_name, precision, implementation, common)
+        self.nonempty, self.implementation = nonempty, implementation
+        self.stem = parts.conv(in_features, widths[0])
+        self.stages = nnx.List(
+            [Stage(Bottleneck, *pair, count, parts) for pair in itertools.pairwise(widths)]
+        )
+        self.hidden = parts.normed_linear(widths[-1], 512, "fc")
+        self.dropout = Dropout(dropout, implementation=implementation, rngs=rngs)
+        self.head = parts.linear(512, out_features)
+
+    def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
+        check, pools = Checks("OctreeResNet"), len(self.stages) + 1
+        parse_place(check, octree, depth, self.nonempty, -pools)
+        if self.nonempty and depth - pools < octree.full_depth:
+            # There, a node without points would pool to -inf.
+            expected = (
+                f"be at least stages + full_depth = {pools + octree.full_depth} with nonempty"
+            )
+            check.refuse("depth", expected, depth)
+        options = options_of(self, "nonempty", "implementation")
+        y = max_pool(nnx.relu(self.stem(x, octree, depth)), octree, depth, **options)
+        for level, stage in zip(itertools.count(depth - 1, -1), self.stages):
+            y = max_pool(stage(y, octree, level), octree, level, **options)
+        y = global_pool(y, octree, depth - pools, nonempty=self.nonempty)
+        return self.head(self.dropout(nnx.relu(self.hidden(y, jnp.ones(len(y), bool)))))
+
+
+class OctreeUNet(nnx.Module):
+    """ocnn's `UNet`. The defaults are its sizes.
+
+    Called with `(x, octree, depth)`, it gives `out_features` for each row at `depth`. With `(Q, 4)`
+    `points`, as for `interpolate`, it gives them for each point. Padding gets zeros.
+
+    Args:
+        interp: The `method` of that interpolation.
+        encoder_features: The stem's width, and then each stage's.
+        decoder_features: Each stage's width, from the coarsest.
+        encoder_blocks: The residual blocks in each stage, and so `decoder_blocks`.
+        momentum: As in `OctreeResNet`, and so is `axis_name`.
+    """
+
+    _torch_names: ClassVar = {"stem": "conv1", "hidden": "header.0", "head": "header.1.linear"}
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        interp: str = "linear",
+        nonempty: bool = False,
+        encoder_features: Sequence[int] = (32, 32, 64, 128, 256),
+        decoder_features: Sequence[int] = (256, 128, 96, 96),
+        encoder_blocks: int | Sequence[int] = (2, 3, 4, 6),
+        decoder_blocks: int | Sequence[int] = 2,
+        head_features: int = 64,
+        momentum: float = 0.9,
+        axis_name: Hashable | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
+        implementation: str = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        check = Checks("OctreeUNet")
+        if not is_sequence(encoder_features) or len(encoder_features) < 2:
+            check.refuse("encoder_features", "be two or more ints", repr(encoder_features))
+        stages = len(encoder_features) - 1
+        down = check.integers("encoder_features", encoder_features, stages + 1, 1)
+        up = down[-1], *check.integers("decoder_features", decoder_features, stages, 1)
+        down_blocks = check.integers("encoder_blocks", encoder_blocks, stages, 1)
+        up_blocks = check.integers("decoder_blocks", decoder_blocks, stages, 1)
+        common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        parts = Parts(nonempty, momentum, axis_name, precision, implementation, common)
+        self.interp, self.nonempty = check.choice("interp", interp, METHODS), nonempty
+        self.implementation = implementation
+        self.stem = parts.conv(in_features, down[0])
+        self.downsample = nnx.List([parts.conv(*pair, 2, 2) for pair in itertools.pairwise(down)])
+        self.encoder = nnx.List(
+            [Stage(BasicBlock, n, n, c, parts) for n, c in zip(down[1:], down_blocks, strict=True)]
+        )
+        self.upsample = nnx.List(
+            [parts.conv(*pair, 2, 2, transposed=True) for pair in itertools.pairwise(up)]
+        )
+        self.decoder = nnx.List(
+            [
+                Stage(BasicBlock, skip + width, width, count, parts)
+                for skip, width, count in zip(down[-2::-1], up[1:], up_blocks, strict=True)
+            ]
+        )
+        self.hidden = parts.normed_linear(up[-1], head_features)
+        self.head = parts.linear(head_features, out_features)
+
+    def __call__(
+        self, x: ArrayLike, octree: Octree, depth: int, points: ArrayLike | None = None
+    ) -> jax.Array:
+        parse_place(Checks("OctreeUNet"), octree, depth, self.nonempty, -len(self.encoder))
+        y, skips = nnx.relu(self.stem(x, octree, depth)), []
+        for down, stage in zip(self.downsample, self.encoder, strict=True):
+            skips.append(y)
+            y = stage(nnx.relu(down(y, octree, depth)), octree, depth - 1)
+            depth -= 1
+        for up, stage in zip(self.upsample, self.decoder, strict=True):
+            y = jnp.concatenate([skips.pop(), nnx.relu(up(y, octree, depth))], 1)
+            depth += 1
+            y = stage(y, octree, depth)
+        if points is None:
+            mask = octree.mask(depth, self.nonempty)
+        else:
+            queries, options = jnp.asarray(points), options_of(self, "nonempty", "implementation")
+            y = interpolate(y, octree, depth, points=queries, method=self.interp, **options)
+            mask = is_query(queries, octree)
+        return jnp.where(mask[:, None], self.head(nnx.relu(self.hidden(y, mask))), 0)

@@ -1,0 +1,75 @@
+"""`y[i] = sum over k of weights[i, k] * x[table[i, k]]`, where -1 adds nothing."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops import _ffi
+from jax_ops._checks import wide_dtype
+from jax_ops.octree._rows import gather
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(_ffi.Options):
+    x_rows: int
+
+
+def blend(x: jax.Array, weights: jax.Array, table: Any, implementation: str) -> jax.Array:
+    run = _plain if implementation == "xla" else _native
+    return run(x, weights.astype(wide_dtype(x.dtype)), table, _Options(implementation, len(x)))
+
+
+def average(x: jax.Array, weights: Any, table: Any, least: float, implementation: str) -> jax.Array:
+    """Divides by `least` plus the weights of the entries that are present."""
+    weights = jnp.where(table >= 0, jnp.asarray(weights, wide_dtype(x.dtype)), 0)
+    total = jnp.where((table >= 0).any(1, keepdims=True), weights.sum(1, keepdims=True) + least, 1)
+    return blend(x, weights / total, table, implementation)
+
+
+def _plain(x: jax.Array, weights: jax.Array, table: jax.Array, options: _Options) -> jax.Array:
+    terms = gather(x.astype(weights.dtype), table) * weights[..., None]
+    return jnp.where(table[..., None] >= 0, terms, 0).sum(1).astype(x.dtype)
+
+
+def _plain_transposed(
+    y: jax.Array, weights: jax.Array, table: jax.Array, options: _Options
+) -> tuple[jax.Array]:
+    x = jnp.zeros_like(y, weights.dtype, shape=(options.x_rows, y.shape[1]))
+    terms = jnp.where(table[..., None] >= 0, y.astype(x.dtype)[:, None], 0) * weights[..., None]
+    if options.x_rows:
+        x = x.at[table].add(terms, mode="drop", wrap_negative_indices=False)
+    return (x.astype(y.dtype),)
+
+
+# On a GPU, XLA fuses the gathers and scatters in parallel.
+_forward = _ffi.Kernel(
+    "blend_forward",
+    twin=lambda *arguments: (_plain(*arguments),),
+    results=lambda x, weights, *_: [((len(weights), x.shape[1]), x.dtype)],
+    cpu_only=True,
+)
+_transposed = _ffi.Kernel(
+    "blend_transposed",
+    twin=_plain_transposed,
+    results=lambda y, weights, table, options: [((options.x_rows, y.shape[1]), y.dtype)],
+    cpu_only=True,
+)
+
+
+def _native_forward(
+    x: jax.Array, weights: jax.Array, table: jax.Array, options: _Options
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    return _forward(x, weights, table, options=options)[0], (x, weights, table)
+
+
+def _native_backward(options: _Options, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+    x, weights, table = saved
+    # Only the points of `interpolate` need this one, and XLA drops it otherwise.
+    products = gather(x, table).astype(weights.dtype) * dy.astype(weights.dtype)[:, None]
+    dweights = jnp.where(table >= 0, products.sum(2), 0)
+    return _transposed(dy, weights, table, options=options)[0], dweights, None
+
+
+_native = _ffi.differentiable(_native_forward, _native_backward)

@@ -1,0 +1,103 @@
+"""Moving features between an octree's rows and other layouts, without arithmetic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_ops import _ffi
+from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+from jax_ops.octree._features import Place, check_rows, parse_features, parse_place
+from jax_ops.octree._tree import Octree, parse_kernel
+
+
+def gather(x: jax.Array, rows: Any) -> jax.Array:
+    """`x[rows]`, with zeros for -1. Its gradient drops those rows, even if they are NaN."""
+    if len(x) == 0:
+        return jnp.zeros_like(x, shape=(*rows.shape, *x.shape[1:]))
+    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def along_rows(values: Any, x: jax.Array) -> jax.Array:
+    """One value for each row, in a shape that broadcasts to that of `x`."""
+    return jax.lax.expand_dims(values, range(1, x.ndim))
+
+
+def pad(x: ArrayOrList, octree: Octree, depth: int, *, value: ArrayLike = 0) -> jax.Array:
+    """From rows for the non-empty nodes to rows for all. Empty nodes get `value`, and padding 0.
+
+    `x` may have any dtype and any further axes, so this serves labels too.
+    """
+    check = Checks("pad")
+    x, place = check.array("x", x), parse_place(check, octree, depth, True)
+    check_rows(check, x, octree, place, *x.shape[1:])
+    value = check.array("value", value)
+    check.shape("value", value)
+    if isinstance(value, np.ndarray) and not jnp.issubdtype(x.dtype, jnp.inexact):
+        with np.errstate(invalid="ignore"):
+            if value.astype(jax.dtypes.canonicalize_dtype(x.dtype)) != value:
+                check.refuse("value", f"fit the dtype of x, {x.dtype}", value)
+    return _pad(x, value, octree, options=place.depth)
+
+
+@_ffi.jit_op(lambda *_: 0)
+def _pad(x: jax.Array, value: jax.Array, octree: Octree, depth: int) -> jax.Array:
+    empty = octree.mask(depth) & (octree.children(depth) < 0)
+    return jnp.where(along_rows(empty, x), value.astype(x.dtype), gather(x, octree.children(depth)))
+
+
+def depad(x: ArrayOrList, octree: Octree, depth: int) -> jax.Array:
+    """From rows for all nodes to rows for the non-empty ones, in any dtype."""
+    check = Checks("depad")
+    x, place = check.array("x", x), parse_place(check, octree, depth, False)
+    check_rows(check, x, octree, place, *x.shape[1:])
+    return nonempty_part(x, octree, options=place.depth)
+
+
+@_ffi.jit_op(lambda *_: 0)
+def nonempty_part(x: jax.Array, octree: Octree, depth: int) -> jax.Array:
+    return gather(x, octree._levels[depth].nonempty_rows)
+
+
+def to_columns(
+    x: ArrayLike,
+    octree: Octree,
+    depth: int,
+    *,
+    kernel_size: int | Sequence[int] = 3,
+    stride: int = 1,
+    nonempty: bool = False,
+) -> jax.Array:
+    """`(rows, taps, C)`: the features of each row of `octree.neighbors`, and 0 where it has -1."""
+    check = Checks("to_columns")
+    kernel = parse_kernel(check, kernel_size, stride)
+    x, place = parse_features(check, x, octree, depth, nonempty, 1 - kernel[1])
+    return _to_columns(x, octree, options=(place, kernel))
+
+
+@_ffi.jit_op(lambda *_: 0)
+def _to_columns(x: jax.Array, octree: Octree, options: tuple[Place, Any]) -> jax.Array:
+    (depth, nonempty), (extents, stride) = options
+    wide = x.astype(wide_dtype(x.dtype))  # For the sums in its gradient.
+    return gather(wide, octree.neighbors(depth, extents, stride, nonempty)).astype(x.dtype)
+
+
+def to_voxels(x: ArrayLike, octree: Octree, depth: int, *, nonempty: bool = False) -> jax.Array:
+    """The dense grid, `(B, x, y, z, C)`, with zeros where there is no row."""
+    check = Checks("to_voxels")
+    x, place = parse_features(check, x, octree, depth, nonempty)
+    if (cells := octree.batch_size * 8**place.depth) >= 2**31:
+        check.refuse("depth", "give fewer than 2^31 voxels", f"{depth}, which gives {cells}")
+    return _to_voxels(x, octree, options=place)
+
+
+@_ffi.jit_op(lambda *_: 0)
+def _to_voxels(x: jax.Array, octree: Octree, place: Place) -> jax.Array:
+    grid = jnp.zeros_like(x, shape=(octree.batch_size, *[2**place.depth] * 3, x.shape[1]))
+    if x.size == 0:
+        return grid
+    cells = octree.batch_id(*place), *octree.coords(*place).T
+    return grid.at[cells].add(x, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,316 @@
+"""Padding, pooling, interpolation and the other layouts, against lookups by coordinates."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from test_octree import assert_same_tree
+from test_octree_conv import PADDED, TREE, clouds, table_from_cells
+
+from jax_ops import build_octree, octree
+from sharding import collectives, mesh_of
+from support import assert_close, assert_equal, f64, load, normal, recorded, value_and_vjp
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+ODD_QUERIES = [[1, 1, 1, 0], [-1, -1, -1, 2], [1.01, 0, 0, 0], [0, -1e30, 0, 0], [0, 0, 0, 1]]
+ODD_QUERIES += [[0, 0, 0, -1], [0, 0, 0, 3], [0, 0, 0, 3e9], [np.nan, 0, 0, 0], [0, np.inf, 0, 0]]
+QUERIES = np.float32(
+    [*octree.pad_points(clouds(0), 38), *octree.pad_points(clouds(5), 37), *ODD_QUERIES]
+)
+LEAST = {"linear": 1e-12, "nearest": None}
+
+
+def cells(tree, depth, nonempty):
+    found = np.column_stack([tree.coords(depth, nonempty), tree.batch_id(depth, nonempty)])
+    return [tuple(cell) if cell[3] >= 0 else None for cell in found.tolist()]
+
+
+def matrix(tree, depth, nonempty, targets, least=None):
+    """A row for each target's {cell: weight}. With `least`, those that exist are averaged."""
+    rows = {cell: row for row, cell in enumerate(cells(tree, depth, nonempty)) if cell}
+    weights = np.zeros((len(targets), tree.num_rows(depth, nonempty)))
+    for index, target in enumerate(targets):
+        for cell in target.keys() & rows.keys():
+            weights[index, rows[cell]] = target[cell]
+    return weights if least is None else weights / (weights.sum(1, keepdims=True) + least)
+
+
+def around(query, depth, method):
+    if not (np.isfinite(query).all() and np.abs(query[:3]).max() < 9 and query[3] >= 0):
+        return {}
+    scaled, cloud = f64((query[:3] + 1) * 2.0 ** (depth - 1)), int(query[3])
+    if method == "nearest":
+        cell = np.minimum(np.floor(scaled), 2**depth - 1)
+        return {(*cell, cloud): 1} if np.abs(query[:3]).max() <= 1 else {}
+    corners = np.floor(scaled - 0.5) + np.array([*itertools.product([0, 1], repeat=3)])
+    return {(*cell, cloud): np.prod(1 - np.abs(cell + 0.5 - scaled)) for cell in corners}
+
+
+def table_matrix(tree, depth, nonempty, extents, stride):
+    table, live = table_from_cells(tree, depth, extents, stride, nonempty)
+    if stride == 2 and not nonempty:
+        table = np.pad(
+            table[live],
+            ((0, tree.num_rows(depth - 1, True) - live.sum()), (0, 0)),
+            constant_values=-1,
+        )
+    return f64(table[..., None] == np.arange(tree.num_rows(depth, nonempty)))
+
+
+def averaged(extents, stride, *place):
+    sums = table_matrix(*place, extents, stride).sum(1)
+    return sums / (sums.sum(1, keepdims=True) + 1e-8)
+
+
+def interpolated(method, tree, depth, nonempty):
+    return matrix(tree, depth, nonempty, [around(q, depth, method) for q in QUERIES], LEAST[method])
+
+
+def upsampled(method, tree, depth, nonempty):
+    centres = [
+        np.float32([*((np.array(cell[:3]) + 0.5) / 2**depth - 1), cell[3]] if cell else [-1] * 4)
+        for cell in cells(tree, depth + 1, nonempty)
+    ]
+    return matrix(tree, depth, nonempty, [around(q, depth, method) for q in centres], LEAST[method])
+
+
+def voxels(tree, depth, nonempty):
+    shape = tree.batch_size, *[2**depth] * 3
+    targets = [{(x, y, z, cloud): 1} for cloud, x, y, z in np.ndindex(shape)]
+    return matrix(tree, depth, nonempty, targets).reshape(*shape, -1)
+
+
+def cloud_means(tree, depth, nonempty):
+    member = f64(np.arange(tree.batch_size)[:, None] == tree.batch_id(depth, nonempty))
+    return member / np.maximum(member.sum(1, keepdims=True), 1)
+
+
+def repadded(tree, depth, nonempty):
+    return matrix(tree, depth, nonempty, [{cell: 1} for cell in cells(tree, depth, not nonempty)])
+
+
+def repad(x, tree, depth, nonempty):
+    return (octree.pad if nonempty else octree.depad)(x, tree, depth)
+
+
+def pool_and_unpool(x, tree, depth, nonempty):
+    y, indices = octree.max_pool(x, tree, depth, return_indices=True, nonempty=nonempty)
+    return octree.max_unpool(y, tree, depth - 1, indices=indices, nonempty=nonempty)
+
+
+partial = functools.partial
+LINEAR = {
+    "pad": (repad, repadded),
+    "global_pool": (octree.global_pool, cloud_means),
+    "avg_pool": (octree.avg_pool, partial(averaged, (2, 2, 2), 2)),
+    "avg_pool-331": (
+        partial(octree.avg_pool, kernel_size=(3, 3, 1), stride=1),
+        partial(averaged, (3, 3, 1), 1),
+    ),
+    "to_columns": (
+        partial(octree.to_columns, stride=2),
+        partial(table_matrix, extents=(3, 3, 3), stride=2),
+    ),
+    "to_voxels": (octree.to_voxels, voxels),
+    **{
+        f"{op.func.__name__}-{method}": (partial(op, method=method), partial(reference, method))
+        for method in ("linear", "nearest")
+        for op, reference in (
+            (partial(octree.interpolate, points=QUERIES), interpolated),
+            (partial(octree.upsample), upsampled),
+        )
+    },
+}
+ALL = {name: op for name, (op, _) in LINEAR.items()} | {"max_pool": pool_and_unpool}
+
+
+def features(rng, tree, depth, nonempty, dtype=np.float32):
+    x = normal(rng, (tree.num_rows(depth, nonempty), 3), dtype)
+    x[~tree.mask(depth, nonempty)] = np.nan
+    return x
+
+
+@pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.parametrize(
+    ("nonempty", "dtype"),
+    [(False, "float32"), (True, "float32"), (True, "bfloat16"), (False, "float64")],
+)
+def test_linear_maps_ignore_nan_on_padding_both_ways(name, nonempty, dtype, rng):
+    (op, reference), dtype, depth = LINEAR[name], jnp.dtype(dtype), 2 if "upsample" in name else 3
+    x, weights = features(rng, TREE, depth, nonempty, dtype), reference(TREE, depth, nonempty)
+    expected = weights @ np.nan_to_num(f64(x))
+    dy = normal(rng, expected.shape, dtype)
+    dx = np.tensordot(weights, f64(dy), [range(dy.ndim - 1)] * 2)
+    dy[~weights.any(-1)] = np.nan
+    with jax.enable_x64(dtype == np.float64):
+        run = jax.jit(
+            lambda tree: value_and_vjp(lambda x: op(x, tree, depth, nonempty=nonempty), dy, x)
+        )
+        for found, wanted in zip(run(TREE), (expected, dx), strict=True):
+            assert found.dtype == dtype
+            assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("nonempty", [False, True])
+def test_max_pool_takes_the_first_of_equals(nonempty, rng):
+    x = np.rint(features(rng, TREE, 3, nonempty)) - 3
+    x[0, 0] = np.nan
+    fine = {cell: row for row, cell in enumerate(cells(TREE, 3, nonempty))}
+    y, octants = np.zeros((TREE.num_rows(2, nonempty), 3)), np.zeros((TREE.num_rows(2, True), 3))
+    dy, dx, unpooled = features(rng, TREE, 2, nonempty), np.zeros_like(x), np.zeros_like(x)
+    for rank, cell in enumerate(filter(None, cells(TREE, 2, True))):
+        rows = [fine.get((*(2 * np.array(cell[:3]) + o), cell[3])) for o in np.ndindex(2, 2, 2)]
+        octants[rank] = np.argmax([[-np.inf] * 3 if r is None else x[r] for r in rows], 0)
+        parent, best = (
+            cells(TREE, 2, nonempty).index(cell),
+            ([rows[int(o)] for o in octants[rank]], range(3)),
+        )
+        y[parent], dx[best], unpooled[best] = x[best], dy[parent], x[best]
+    op = partial(octree.max_pool, octree=TREE, depth=3, nonempty=nonempty)
+    jax.tree.map(assert_equal, value_and_vjp(op, dy, x), (y, dx))
+    assert_equal(op(x, return_indices=True)[1], octants)
+    y[~TREE.mask(2, nonempty)] = np.nan
+    unpool = partial(
+        octree.max_unpool, octree=TREE, depth=2, indices=np.int64(octants), nonempty=nonempty
+    )
+    found, back = value_and_vjp(unpool, x, np.float32(y))
+    assert_equal(found, unpooled)
+    assert_equal(back, op(x))
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_vmap_over_a_sharded_stack(name, kind, rng):
+    nonempty, trees = (
+        kind == "Auto",
+        [build_octree(clouds(n), 3, 1, capacity=PADDED) for n in range(4)],
+    )
+    xs = [features(rng, tree, 2, nonempty) for tree in trees]
+
+    def run(x, tree):
+        y, vjp = jax.vjp(lambda x: ALL[name](x, tree, 2, nonempty=nonempty), x)
+        return y, vjp(y)[0]
+
+    expected = [np.stack(parts) for parts in zip(*map(jax.jit(run), xs, trees), strict=True)]
+    with jax.set_mesh(mesh_of(kind)):
+        placed = jax.device_put((np.stack(xs), octree.stack(trees)), jax.P("a"))
+        compiled = jax.jit(jax.vmap(run)).lower(*placed).compile()
+    jax.tree.map(assert_close, list(compiled(*placed)), expected)
+    assert not collectives(compiled)
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    ("tree", "channels"), [(build_octree([[]], 3, 0), 2), (TREE, 0)], ids=["no-rows", "no-channels"]
+)
+def test_empty_inputs(name, tree, channels):
+    x = np.ones((tree.num_rows(2, True), channels), np.float32)
+    y, vjp = jax.vjp(lambda x: ALL[name](x, tree, 2, nonempty=True), x)
+    assert y.shape[-1] == channels and not y.any() and vjp(y)[0].shape == x.shape
+
+
+def test_the_points_gradient_against_finite_differences(x64, rng):
+    x, points = f64(features(rng, TREE, 3, False)), f64(QUERIES)
+    op = jax.jit(lambda points: octree.interpolate(x, TREE, 3, points=points).sum(1))
+    steps = np.eye(4)[:3] * 1e-7
+    slopes = np.stack([(op(points + h) - op(points - h)) / 2e-7 for h in steps], 1)
+    (found,) = jax.vjp(op, points)[1](np.where(points[:, 3] < 0, np.nan, 1))
+    assert np.abs(slopes[:37]).max() > 1
+    assert_close(found[:75, :3], slopes[:75], 1e-6)
+    assert not found[:, 3].any() and not found[-5:].any()
+
+
+def test_a_clouds_mean_over_many_rows():
+    tree = build_octree([[], []], 6, 6)
+    assert_close(octree.global_pool(np.full((2 * 8**6, 1), 0.7, np.float32), tree, 6), [[0.7]] * 2)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.int32, -1), (bool, True), (np.uint8, 255)])
+def test_labels_pad_too(dtype, value):
+    labels = (np.arange(TREE.num_rows(3, True)) % 2).astype(dtype)
+    padded = octree.pad(labels, TREE, 3, value=value)
+    assert padded.dtype == dtype
+    assert_equal(
+        padded, np.where(TREE.children(3) < 0, value * TREE.mask(3), labels[TREE.children(3)])
+    )
+    assert_equal(octree.depad(padded, TREE, 3), labels * TREE.mask(3, True))
+
+
+@pytest.mark.parametrize(**recorded("octree"))
+@pytest.mark.parametrize("nonempty", [False, True])
+def test_recorded_vectors(path, nonempty):
+    data, n = load(path), int(nonempty)
+    tree = build_octree(
+        data["points"], data["depth"], data["full_depth"], batch_id=data["batch_id"]
+    )
+    depth = data[f"maxpool{n}_depth"]
+    place = {"octree": tree, "depth": depth, "nonempty": nonempty}
+
+    def check(prefix, op, compare, *inputs):
+        found = value_and_vjp(op, *(data[prefix + name] for name in ("grad_out", *inputs)))
+        for array, name in zip(found, ["out", *(f"grad_{name}" for name in inputs)], strict=True):
+            compare(array, data[prefix + name])
+
+    check(f"maxpool{n}_", partial(octree.max_pool, **place), assert_equal, "x")
+    y, indices = octree.max_pool(data[f"maxpool{n}_x"], **place, return_indices=True)
+    assert_equal(indices, data[f"maxpool{n}_indices"])
+    unpooled = octree.max_unpool(y, tree, depth - 1, indices=indices, nonempty=nonempty)
+    assert_equal(unpooled, data[f"maxpool{n}_unpool"])
+    place["depth"] = data[f"interp{n}_depth"]
+    interpolate = partial(octree.interpolate, points=data["interp_pts"], **place)
+    check(f"interp{n}_", interpolate, assert_close, "x")
+    assert_close(
+        interpolate(data[f"interp{n}_x"], method="nearest"), data[f"interp{n}_out_nearest"]
+    )
+
+
+@pytest.mark.parametrize("depth", [3, 16])
+def test_changing_the_capacity_is_building_again(depth):
+    def build(count, capacity=None):
+        own = clouds(0)[:count]
+        return build_octree(own, depth, 1, normals=own, features=own, capacity=capacity)
+
+    capacity = octree.plan_capacity([build(3)], 2)
+    assert_same_tree(build(2).with_capacity(capacity), build(2, capacity))
+    assert_same_tree(jax.device_put(build(3, capacity)).with_capacity(None), build(3))
+    with pytest.raises(octree.CapacityError, match=r"^Octree.with_capacity: depth 0 needs 3"):
+        build(3).with_capacity(octree.plan_capacity([build(1)]))
+
+
+def test_padding_points():
+    queries = octree.pad_points([[[0.5, 0, 0]], [], np.ones((1, 3))], 3)
+    assert queries.dtype == np.float32
+    assert queries.tolist() == [[0.5, 0, 0, 0], [1, 1, 1, 2], [0, 0, 0, -1]]
+
+
+X = np.ones((TREE.num_rows(3), 2), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: octree.pad(X, TREE, 3), r"pad: x must have shape \(\d+, 2\) at depth 3 with non"),
+        (lambda: octree.pad(np.uint8(range(3)), TREE, 0, value=-1), "pad: value must fit .*uint8"),
+        (lambda: octree.depad(X, None, 3), "depad: octree must be an Octree"),
+        (lambda: octree.max_pool(X, TREE, 0), "max_pool: depth must be from 1 to 3, got 0"),
+        (lambda: octree.max_pool(np.int32(X), TREE, 3), "max_pool: x must have dtype float32"),
+        (lambda: octree.max_unpool(X[:3], TREE, 0, indices=X), "max_unpool: indices must have an"),
+        (lambda: octree.max_unpool(X[:3], TREE, 0, indices=[1]), "max_unpool: indices must have s"),
+        (lambda: octree.upsample(X, TREE, 3), "upsample: depth must be from 0 to 2, got 3"),
+        (lambda: octree.avg_pool(X, TREE, 3, kernel_size=4), "avg_pool: kernel_size must be from"),
+        (lambda: octree.interpolate(X, TREE, 3, points=X), r"interpolate: points .*\(Q, 4\)"),
+        (lambda: octree.interpolate(X, TREE, 3, points=np.float16(QUERIES[:1])), ".*or wider"),
+        (lambda: octree.interpolate(X, TREE, 3, points=QUERIES, method="cubic"), ".*got 'cubic'"),
+        (lambda: octree.global_pool(X, octree.stack([TREE]), 3), "global_pool: .*use vmap"),
+        (lambda: octree.to_voxels(X[:0], build_octree([[]], 11), 11), r"to_voxels: .*2\^31"),
+        (lambda: octree.pad_points(clouds(0), 36), "pad_points: the clouds have 37 points"),
+        (lambda: octree.pad_points(clouds(0)[0], 99), r"pad_points: clouds\[0\] must have shape"),
+    ],
+)  # fmt: skip
+def test_bad_arguments(call, message):
+    with pytest.raises((ValueError, TypeError), match=f"^{message}"):
+        call()
