@@ -54,3 +54,15 @@ def test_the_diffusion_example_names_a_file_that_it_cannot_read(tmp_path):
     (path := tmp_path / "weights.safetensors").write_text("not weights")
     result = run_python("-m", "examples.diffusion", "--weights", path, check=False)
     assert result.returncode == 2 and f"cannot load {path}" in result.stderr
+
+
+def test_the_segmenter_learns_on_two_devices_compiles_once_and_restores(run, tmp_path):
+    log = tmp_path / "compiled"
+    dump = f"--xla_dump_to={log} --xla_dump_hlo_as_text --xla_dump_hlo_module_re=train_step"
+    output = run("lidar", "--steps", "60", JAX_NUM_CPU_DEVICES="2", XLA_FLAGS=dump)
+    (accuracy,) = numbers(r"accuracy: (\S+)%", output)
+    assert accuracy > 90
+    (program,) = log.glob("*.before_optimizations.txt")
+    assert "num_partitions=2" in program.read_text()
+    restored = run("lidar", "--restore", tmp_path / "new" / "picture_checkpoint")
+    assert numbers(r"accuracy: (\S+)%", restored) == accuracy

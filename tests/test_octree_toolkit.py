@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,16 @@ from test_octree_conv import PADDED, TREE, clouds, table_from_cells
 
 from jax_ops import build_octree, octree
 from sharding import collectives, mesh_of
-from support import assert_close, assert_equal, f64, load, normal, recorded, value_and_vjp
+from support import (
+    assert_close,
+    assert_equal,
+    f64,
+    kernel_calls,
+    load,
+    normal,
+    recorded,
+    value_and_vjp,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -134,6 +144,7 @@ def features(rng, tree, depth, nonempty, dtype=np.float32):
     return x
 
 
+@pytest.mark.numerics
 @pytest.mark.parametrize("name", LINEAR)
 @pytest.mark.parametrize(
     ("nonempty", "dtype"),
@@ -180,6 +191,22 @@ def test_max_pool_takes_the_first_of_equals(nonempty, rng):
     found, back = value_and_vjp(unpool, x, np.float32(y))
     assert_equal(found, unpooled)
     assert_equal(back, op(x))
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if re.match("avg|max|int|ups", name)])
+def test_the_twins_agree_also_in_forward_mode_and_serve_a_gpu(name, rng):
+    x = np.nan_to_num(features(rng, TREE, 2, True))
+    base = octree.max_pool if name == "max_pool" else ALL[name]
+
+    def loss(x, implementation):
+        return jnp.sin(base(x, TREE, 2, nonempty=True, implementation=implementation)).sum()
+
+    ours, twin = (jax.grad(partial(loss, implementation=name)) for name in ("ffi", "xla"))
+    found, expected = (jax.jit(lambda x, f=f: jax.jvp(f, [x], [x]))(x) for f in (ours, twin))
+    jax.tree.map(assert_close, found, expected)
+    assert_close(jax.jit(jax.jacfwd(partial(loss, implementation="xla")))(x), found[0])
+    on_gpu = jax.jit(ours).trace(x).lower(lowering_platforms=("cuda",))
+    assert kernel_calls(on_gpu.as_text()) == []
 
 
 @pytest.mark.parametrize("name", ALL)

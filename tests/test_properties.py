@@ -20,8 +20,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from contract import Case
 from jax_ops import build_octree
 from jax_ops.octree import plan_capacity
+from jax_ops.octree._blend import blend
+from support import f64, normal, wide
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 seeded = settings(
@@ -117,6 +120,25 @@ def octree_conv_cases(draw):
 
 
 @st.composite
+def blend_cases(draw):
+    x_rows, y_rows, taps, channels = (draw(sizes(most)) for most in (400, 400, 9, 70))
+
+    def make(rng, dtype):
+        table = rng.integers(-1, x_rows, (y_rows, taps), np.int32)
+        return normal(rng, (x_rows, channels), dtype), normal(rng, table.shape, wide(dtype)), table
+
+    def reference(x, weights, table):
+        picks = f64(table[..., None] == np.arange(x_rows))
+        matrix = np.einsum("ik,ikj->ij", weights, picks)
+        return matrix @ f64(x), lambda dy: (
+            matrix.T @ dy,
+            np.einsum("ikj,ij->ik", picks, dy @ f64(x).T),
+        )
+
+    return Case(blend, make, reference, (0, 1))
+
+
+@st.composite
 def resblock_cases(draw):
     groups = draw(sizes(3, 1))
     first, last = (groups * (draw(sizes(6, 1)) + 3) for _ in range(2))
@@ -126,6 +148,7 @@ def resblock_cases(draw):
 
 
 STRATEGIES = {
+    "blend": blend_cases(),
     "dropout": dropout_cases(),
     "group_norm": group_norm_cases(),
     "lsq": lsq_cases(),

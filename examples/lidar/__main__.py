@@ -20,7 +20,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("folder", nargs="?", type=pathlib.Path, help=about)
     about = "the files to test on, without their endings (default: every fourth, from the last)"
     add("--hold-out", nargs="+", metavar="NAME", help=about)
-    add("--steps", type=command.count, help="default: 1500, or 150 without a folder")
+    add("--steps", type=command.count, help="default: 2000, or 150 without a folder")
     add("--voxel", type=float, help="its side, in the clouds' units (default: 1)")
     add("--ground-label", type=int, help="default: 1, or 2 in a LAS classification")
     add("--restore", type=pathlib.Path, help="a checkpoint to test, instead of training")
@@ -38,7 +38,7 @@ def draw(tested: Sequence[scans.Scan], predictions: Sequence[np.ndarray]) -> Fig
             column, (scan.ground, predicted), (scan.name, score), strict=True
         ):
             colours = np.where(ground[order], "burlywood", "darkgreen")
-            axes.scatter(*scan.points[order, :2].T, s=4e4 / max(len(order), 4000), c=colours, lw=0)
+            axes.scatter(*scan.points[order, :2].T, s=9e4 / max(len(order), 9000), c=colours, lw=0)
             axes.set(title=title, aspect="equal", xticks=[], yticks=[])
     figure.suptitle("Ground (tan) and objects (green)")
     return figure
@@ -46,7 +46,7 @@ def draw(tested: Sequence[scans.Scan], predictions: Sequence[np.ndarray]) -> Fig
 
 def main() -> None:
     parser, options = parse_arguments()
-    steps, voxel, size = (1500, 1.0, 8000) if options.folder else (150, 0.02, 2000)
+    steps, voxel, size = (2000, 1.0, 8000) if options.folder else (150, 0.02, 2000)
     voxel = voxel if options.voxel is None else options.voxel
     if not 0 < voxel < np.inf:
         parser.error(f"--voxel must be positive, got {voxel}")
@@ -56,9 +56,9 @@ def main() -> None:
             if options.folder
             else scans.depth_scan()
         )
-        tiles = [crops.Tile(scan, voxel, size) for scan in found]
     except scans.ScanError as error:
         parser.error(str(error))
+    tiles = [crops.Tile(scan, voxel, size) for scan in found]
     names = [scan.name for scan in found]
     held_out = options.hold_out or names[::-4]
     if unknown := [name for name in held_out if name not in names]:

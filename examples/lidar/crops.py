@@ -10,7 +10,7 @@ import numpy as np
 import scipy.ndimage
 import scipy.spatial
 
-from examples.lidar.scans import Scan, ScanError
+from examples.lidar.scans import Scan
 from jax_ops import octree
 
 DEPTH = 9
@@ -40,11 +40,8 @@ class Tile:
     def __init__(self, scan: Scan, voxel: float, size: int) -> None:
         self.scan, self.size = scan, min(size, len(scan.points))
         self.points = (scan.points - scan.points.min(0)) / voxel
-        if (extent := self.points[:, :2].max(0) + 1).prod() > 1e8:
-            span = " by ".join(f"{side:.0f}" for side in extent)
-            raise ScanError(f"{scan.name} spans {span} voxels: cut it into tiles, or raise --voxel")
+        self.objects = np.flatnonzero(~scan.ground)
         self.index = scipy.spatial.KDTree(self.points[:, :2])
-        self.features = np.column_stack([np.ones(len(self.points)), *_heights(self.points)])
 
     def crop(self, centre: int, rng: np.random.Generator | None = None) -> Crop:
         """The points nearest to one. With `rng`, turned, mirrored and stretched at random."""
@@ -52,7 +49,7 @@ class Tile:
             np.atleast_1d, self.index.query(self.points[centre, :2], self.size)
         )
         indices = np.concatenate(
-            [[centre], indices[(distances < 0.8 * RADIUS) & (indices != centre)]]
+            [[centre], indices[(distances < 0.65 * RADIUS) & (indices != centre)]]
         )
         indices = indices[: self.size]
         points = self.points[indices] - [
@@ -63,9 +60,10 @@ class Tile:
             angle, mirror = rng.uniform(0, 2 * np.pi), rng.choice([-1, 1])
             cos, sin = np.cos(angle), np.sin(angle)
             points = points @ [[cos, sin, 0], [-sin * mirror, cos * mirror, 0], [0, 0, 1]]
-            points = points * rng.uniform(0.8, 1.2, 3) + rng.uniform(-8, 8, 3)
+            points = points * rng.uniform(0.75, 1.4, 3) + rng.uniform(-8, 8, 3)
         inside = (points / RADIUS).clip(-1, 1)  # Only a stray point is that far above or below.
-        return Crop(indices, inside, self.features[indices], self.scan.ground[indices])
+        features = np.column_stack([np.ones(len(points)), *_heights(points - points.min(0))])
+        return Crop(indices, inside, features, self.scan.ground[indices])
 
     def cover(self) -> list[Crop]:
         """Crops that have every point well inside one of them."""
@@ -87,9 +85,15 @@ def _heights(points: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def random_crops(tiles: Sequence[Tile], count: int, rng: np.random.Generator) -> list[Crop]:
-    sizes = np.array([len(tile.points) for tile in tiles])
-    chosen = rng.choice(len(tiles), count, p=sizes / sizes.sum())
-    return [tiles[index].crop(int(rng.integers(sizes[index])), rng) for index in chosen]
+    """Three in four are centred on an object, since open ground has little to teach."""
+    crops = []
+    for _ in range(count):
+        anywhere = rng.random() < 0.25 or not any(len(tile.objects) for tile in tiles)
+        centres = [range(len(tile.points)) if anywhere else tile.objects for tile in tiles]
+        sizes = np.array([len(own) for own in centres])
+        index = rng.choice(len(tiles), p=sizes / sizes.sum())
+        crops.append(tiles[index].crop(int(centres[index][rng.integers(sizes[index])]), rng))
+    return crops
 
 
 def build(crops: Sequence[Crop], capacity: octree.Capacity | None = None) -> octree.Octree:
