@@ -9,8 +9,14 @@ from matplotlib.figure import Figure
 def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(prog=f"python -m examples.{name}", description=description)
     default = pathlib.Path("build", "examples", f"{name}.png")
-    made.add_argument("--out", type=pathlib.Path, default=default, help=f"default: {default}")
+    made.add_argument("--out", type=_picture, default=default, help=f"default: {default}")
     return made
+
+
+def _picture(text: str) -> pathlib.Path:
+    if (path := pathlib.Path(text)).suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
+        raise argparse.ArgumentTypeError(f"must end in .png, .jpg, .pdf or .svg, got {text!r}")
+    return path
 
 
 def count(text: str) -> int:

@@ -9,6 +9,11 @@ from builds import import_built
 
 pytest.register_assert_rewrite("contract", "sharding", "support")
 
+# XLA's older emitters compile in half the time. The commands that tests run keep the default.
+os.environ["JAX_OPS_USER_XLA_FLAGS"] = flags = os.environ.get("XLA_FLAGS", "")
+if jax.__version__.startswith("0.10."):
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

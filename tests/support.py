@@ -98,7 +98,7 @@ def run_python(*args, cwd=ROOT, check=True, **environment):
     result = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env={**os.environ, **environment},
+        env={**os.environ, "XLA_FLAGS": os.environ["JAX_OPS_USER_XLA_FLAGS"], **environment},
         capture_output=True,
         text=True,
         timeout=1500,

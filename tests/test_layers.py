@@ -432,6 +432,7 @@ def test_partitioned_initializers_shard_the_parameters():
         (lambda: our_nnx.Dropout(0.5, broadcast_dims=[1])(jnp.ones(3), rngs=KEY), "Dropout: broad"),
         (lambda: our_nnx.GroupNormSiLU(48), "GroupNormSiLU: num_groups must divide the 48"),
         (lambda: our_nnx.ResBlock(32, 48, epsilon=1, rngs=nnx.Rngs(0)), "ResBlock: num_groups"),
+        (lambda: our_nnx.GroupNormSiLU(32, bias_init=nnx.initializers.normal()), ".*rngs must be"),
         (lambda: our_nnx.PrRoIPool(0), "PrRoIPool: output_size must be at least 1"),
         (lambda: our_linen.GroupNormSiLU().init(KEY, 1.0), "GroupNormSiLU: x must have channels"),
     ],

@@ -61,6 +61,14 @@ def test_formats(name, write, tmp_path):
     assert scan.ground.tolist() == GROUND.tolist()
 
 
+def test_a_tile_may_be_all_roof_and_unclassified_points_are_left_out(tmp_path):
+    write_las(tmp_path / "roof.las", [6, 6, 0, 6])
+    with pytest.raises(scans.ScanError, match="has no ground point"):
+        scans.read_folder(tmp_path)
+    write_las(tmp_path / "field.las")
+    assert scans.read_folder(tmp_path)[1].ground.tolist() == [False] * 3
+
+
 def test_the_grounds_label_can_be_named(tmp_path):
     write_npz(tmp_path / "a.npz", labels=[0, 1, 0, 7])
     assert scans.read(tmp_path / "a.npz", 0).ground.tolist() == [True, False, True, False]

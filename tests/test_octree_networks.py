@@ -4,7 +4,6 @@ import functools
 import pathlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -98,7 +97,8 @@ def test_networks_give_ocnns_outputs_and_gradients(
     ours.train() if train else ours.eval()
 
     exact = build_octree(surfaces(), 5)
-    tree = exact.with_capacity(octree.plan_capacity([exact], 1.5)) if padded else exact
+    roomy = octree.plan_capacity([build_octree([*surfaces(), []], 5)], 1.5)  # For a cloud more.
+    tree = exact.with_capacity(roomy) if padded else exact
     x = torch.tensor(normal(rng, (exact.num_rows(5, nonempty), 3), np.float64), requires_grad=True)
     queries = [octree.pad_points(surfaces(), 240 + 9 * padded)] * (network == "UNet")
     y = theirs(
@@ -109,7 +109,7 @@ def test_networks_give_ocnns_outputs_and_gradients(
     @nnx.jit
     def run(model, x, tree):
         def loss(model, x):
-            found = model(x, tree, 5, *queries)
+            found = model(x, tree, 5, *queries)[: None if queries else 4]
             return (found * pad_rows(dy.numpy(), len(found), 1)).sum(), found
 
         return nnx.grad(loss, argnums=(0, 1), has_aux=True)(model, x)
@@ -129,8 +129,9 @@ def test_networks_give_ocnns_outputs_and_gradients(
 
 def blank(network, *args, **options):
     """Without drawing its weights."""
-    graph, shapes = nnx.split(nnx.eval_shape(lambda: network(*args, **options, rngs=nnx.Rngs(0))))
-    return nnx.merge(graph, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes))
+    model = nnx.eval_shape(lambda: network(*args, **options, rngs=nnx.Rngs(0)))
+    nnx.reseed(model, default=0)
+    return model
 
 
 def test_a_module_of_ones_own_loads_and_matches_ocnn(ocnn, torch, rng):

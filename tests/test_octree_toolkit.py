@@ -251,6 +251,14 @@ def test_the_points_gradient_against_finite_differences(x64, rng):
     assert not found[:, 3].any() and not found[-5:].any()
 
 
+def test_queries_on_borders(x64):
+    tree, x = build_octree([[0.25 - 1e-9, 0.1, 0.1]], 3), np.ones((1, 1))
+    op = partial(octree.interpolate, x, tree, 3, nonempty=True)
+    assert op(points=[[0.25 - 1e-9, 0.1, 0.1, 0]], method="nearest") == 1
+    # At the centre of the absent cell beside it.
+    assert not jax.grad(lambda q: op(points=q).sum())(np.array([[0.125, 0.125, 0.125, 0]])).any()
+
+
 def test_a_clouds_mean_over_many_rows():
     tree = build_octree([[], []], 6, 6)
     assert_close(octree.global_pool(np.full((2 * 8**6, 1), 0.7, np.float32), tree, 6), [[0.7]] * 2)

@@ -25,6 +25,8 @@ from support import (
     wide,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 KERNELS = "prroi_forward", "prroi_backward", "prroi_box_backward"
 
 

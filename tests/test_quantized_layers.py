@@ -10,6 +10,7 @@ from flax import nnx, traverse_util
 
 from jax_ops import linen
 from jax_ops.nnx import LSQ, QuantConv, QuantLinear, export_quantized, quantize_model
+from sharding import mesh_of
 from support import assert_close, assert_equal, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
@@ -83,6 +84,28 @@ def test_a_step_driven_exactly_to_zero_recovers():
     assert nnx.grad(lambda layer: ((layer(x) - x) ** 2).sum())(layer).scale[...] < 0
 
 
+def test_a_kernel_sharded_along_its_channels(rng):
+    x, init = normal(rng, (3, 6)), nnx.initializers.lecun_normal()
+    expected = QuantLinear(6, 4, weight_bits=4, rngs=nnx.Rngs(0))(x)
+    for kind in ("Auto", "Explicit"):
+        with jax.set_mesh(mesh_of(kind)):
+            sharded = nnx.with_partitioning(init, (None, "a"))
+            layer = QuantLinear(6, 4, weight_bits=4, kernel_init=sharded, rngs=nnx.Rngs(0))
+            assert_close(call(layer, x), expected)
+            gradients = nnx.jit(nnx.grad(lambda layer: layer(x).sum()))(layer)
+            assert gradients["weight_quantizer"]["scale"][...].any()
+
+
+def test_a_model_cast_to_half_precision_keeps_its_step(rng):
+    layer, x = LSQ(2), jnp.bfloat16([-3, 1])
+    layer(x)
+    nnx.update(layer, jax.tree.map(jnp.bfloat16, nnx.state(layer)))
+    assert_equal(call(layer, 3 * x), [-8, 4])
+    assert layer.initial_scale.dtype == jnp.bfloat16
+    layer.reset()
+    assert_equal(call(layer, 3 * x), [-12, 0])
+
+
 class Model(nnx.Module):
     def __init__(self, conv=nnx.Conv, linear=nnx.Linear, seed=0, **options):
         options |= {"rngs": nnx.Rngs(seed), "bias_init": nnx.initializers.normal()}
@@ -144,6 +167,7 @@ def test_quantize_model_copies_and_keeps_ties(rng):
     ("skip", "left"),
     [
         (lambda m: ["blocks"], ["stem"]),
+        (lambda m: ["tied"], ["blocks.1", "stem"]),
         (lambda m: "stem", ["blocks.0", "blocks.1"]),
         (lambda m: [("blocks", 1), m.stem], ["blocks.0"]),
     ],

@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 from test_resblock import state_dict
 
-from jax_ops.nnx import ResBlock, load_torch_state
-from support import assert_close, assert_equal, load, recorded
+from jax_ops.nnx import QuantLinear, ResBlock, load_torch_state
+from support import assert_close, assert_equal, load, normal, recorded
 
 
 def block_for(data, **options):
@@ -26,6 +26,12 @@ def test_a_block_gives_diffusers_output(path):
     load_torch_state(block, state_dict(data, prefix="mid.0.") | {"mid.01.x": None}, "mid.0")
     y = block(np.moveaxis(data["x"], 1, -1), data["temb"] if block.temb_features else None)
     assert_close(y, np.moveaxis(data["out"], 1, -1), 2e-5)
+
+
+def test_a_quantised_layer_loads_a_float_ones_weights(rng):
+    layer, weight = QuantLinear(2, 3, weight_bits=4, rngs=nnx.Rngs(0)), normal(rng, (3, 2))
+    load_torch_state(layer, {"weight": weight, "bias": np.ones(3)})
+    assert_equal(layer.kernel[...], weight.T)
 
 
 def test_variables_keep_their_dtypes():

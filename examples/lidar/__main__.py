@@ -5,8 +5,6 @@ import pathlib
 from collections.abc import Sequence
 
 import numpy as np
-import orbax.checkpoint as ocp
-from flax import nnx
 from matplotlib.figure import Figure
 
 from examples import command
@@ -21,7 +19,11 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     about = "the files to test on, without their endings (default: every fourth, from the last)"
     add("--hold-out", nargs="+", metavar="NAME", help=about)
     add("--steps", type=command.count, help="default: 2000, or 150 without a folder")
-    add("--voxel", type=float, help="its side, in the clouds' units (default: 1)")
+    add(
+        "--voxel",
+        type=float,
+        help="its side, in the clouds' units (default: 1, or the checkpoint's)",
+    )
     add("--ground-label", type=int, help="default: 1, or 2 in a LAS classification")
     add("--restore", type=pathlib.Path, help="a checkpoint to test, instead of training")
     return parser, parser.parse_args()
@@ -47,6 +49,12 @@ def draw(tested: Sequence[scans.Scan], predictions: Sequence[np.ndarray]) -> Fig
 def main() -> None:
     parser, options = parse_arguments()
     steps, voxel, size = (2000, 1.0, 8000) if options.folder else (150, 0.02, 2000)
+    model = training.make_model()
+    if options.restore:
+        try:
+            voxel = training.restore(model, options.restore)
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot restore {options.restore}: {error}")
     voxel = voxel if options.voxel is None else options.voxel
     if not 0 < voxel < np.inf:
         parser.error(f"--voxel must be positive, got {voxel}")
@@ -69,20 +77,10 @@ def main() -> None:
     if len(tested) == len(tiles) and not options.restore:
         parser.error(f"no cloud is left to train on, with {', '.join(held_out)} held out")
 
-    model = training.make_model()
-    with ocp.StandardCheckpointer() as checkpointer:
-        if options.restore:
-            try:
-                nnx.update(model, checkpointer.restore(options.restore.resolve(), nnx.state(model)))
-            except (OSError, ValueError) as error:
-                parser.error(f"cannot restore {options.restore}: {error}")
-        else:
-            training.train(
-                model, [t for t in tiles if t not in tested], options.steps or steps, size
-            )
-            path = options.out.with_name(f"{options.out.stem}_checkpoint")
-            checkpointer.save(path.resolve(), nnx.state(model), force=True)
-            print(f"Saved {path}")
+    if not options.restore:
+        training.train(model, [t for t in tiles if t not in tested], options.steps or steps, size)
+        training.save(model, voxel, path := options.out.with_name(f"{options.out.stem}_checkpoint"))
+        print(f"Saved {path}")
 
     predictions = training.predict(model, tested, size)
     right = [own == tile.scan.ground for own, tile in zip(predictions, tested, strict=True)]

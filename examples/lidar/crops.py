@@ -18,7 +18,8 @@ RADIUS = 2 ** (DEPTH - 1)  # Of the cube, in voxels.
 WINDOWS = (5, 11, 21, 41, 81)  # In voxels.
 FEATURES = 3 + 1 + len(WINDOWS)
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Crop(NamedTuple):

@@ -35,7 +35,10 @@ def read_folder(folder: pathlib.Path, ground_label: int | None = None) -> list[S
     ]
     if not paths:
         raise ScanError(f"{folder} has no file that ends in {', '.join(_READERS)}")
-    return [read(path, ground_label) for path in paths]
+    found = [read(path, ground_label) for path in paths]
+    if not any(scan.ground.any() for scan in found):
+        raise ScanError(f"{folder} has no ground point: name their label with --ground-label")
+    return found
 
 
 def read(path: pathlib.Path, ground_label: int | None = None) -> Scan:
@@ -57,11 +60,13 @@ def read(path: pathlib.Path, ground_label: int | None = None) -> Scan:
     if ground_label is None and usual == 1 and not values <= {0, 1}:
         raise ScanError(f"{path} has the labels {shown}: name the ground's with --ground-label")
     ground = usual if ground_label is None else ground_label
-    if ground not in values:
+    if ground not in values and values <= {0, 1}:
         raise ScanError(
             f"{path} is unlabelled: no point has the ground's label {ground}, only {shown}"
         )
-    return Scan(path.stem, points, labels.ravel() == ground)
+    # In a classification, 0 means that the point was never looked at.
+    known = (labels.ravel() != 0) | (usual != _LAS_GROUND) | (ground == 0)
+    return Scan(path.stem, points[known], labels.ravel()[known] == ground)
 
 
 def _labels(path: pathlib.Path, fields: Mapping[str, Any]) -> tuple[np.ndarray, int]:

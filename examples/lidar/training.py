@@ -1,5 +1,6 @@
 """The network, its data-parallel training, and its predictions for a whole scan."""
 
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from flax import nnx
 from tqdm import tqdm
 
@@ -32,6 +34,19 @@ def make_model() -> OctreeUNet:
         axis_name="data",
         rngs=nnx.Rngs(0),
     )
+
+
+def save(model: OctreeUNet, voxel: float, path: pathlib.Path) -> None:
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path.resolve(), {"model": nnx.state(model), "voxel": voxel}, force=True)
+
+
+def restore(model: OctreeUNet, path: pathlib.Path) -> float:
+    """Gives the voxel size that the model was trained with."""
+    with ocp.StandardCheckpointer() as checkpointer:
+        saved = checkpointer.restore(path.resolve(), {"model": nnx.state(model), "voxel": 0.0})
+    nnx.update(model, saved["model"])
+    return saved["voxel"]
 
 
 def _logits(model: OctreeUNet, batch: Batch) -> jax.Array:

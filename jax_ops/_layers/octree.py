@@ -39,9 +39,11 @@ def conv_shapes(layer: Any, in_features: int) -> common.Shapes:
 def convolve(layer: Any, x: ArrayLike, params: Variables, octree: Octree, depth: int) -> jax.Array:
     x = common.promote(x, params, layer.dtype)
     names = "kernel_size", "stride", "nonempty", "groups", "precision", "implementation"
-    options = common.options_of(layer, *names) | {"bias": params.get("bias")}
+    options = common.options_of(layer, *names)
     op = octree_deconv if layer._transposed else octree_conv
-    return op(x, params["kernel"].astype(x.dtype), octree, depth, **options)
+    return op(
+        x, params["kernel"].astype(x.dtype), octree, depth, bias=params.get("bias"), **options
+    )
 
 
 def batch_norm(

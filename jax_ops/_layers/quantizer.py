@@ -67,7 +67,9 @@ class Quantizer:
         return () if self.axis is None else (shape[_check.axis("axis", self.axis, shape)],)
 
     def is_set(self, initial: Variables) -> jax.Array:
-        return initial["scale"] > _LEAST_STEP
+        return (
+            initial["scale"].astype(jnp.float32) > 1.01 * _LEAST_STEP
+        )  # Rounding may have moved it.
 
     def observe(self, x: ArrayLike, initial: Variables) -> Variables:
         """The statistics, with those of `x` where none are set."""
@@ -75,7 +77,9 @@ class Quantizer:
         if (shape := initial["scale"].shape) != self.shape_for(values):
             expected = f"have {math.prod(shape)} features along axis {self.axis}"
             _check.refuse("x", expected, f"shape {values.shape}")
-        initial = jax.lax.stop_gradient(dict(initial))
+        initial = {
+            name: jax.lax.stop_gradient(v).astype(jnp.float32) for name, v in initial.items()
+        }
         shared = _axes_sharing(values, initial["scale"])
         if self.axis_name is not None and self.axis_name not in shared:
             shared += (self.axis_name,)
@@ -83,7 +87,9 @@ class Quantizer:
         def fill() -> Variables:
             own = self._statistics(values, shared)
             keep = self.is_set(initial)
-            return {name: jnp.where(keep, initial[name], own[name]) for name in initial}
+            return {
+                name: jnp.where(keep, v, _sharded_as(v, own[name])) for name, v in initial.items()
+            }
 
         # Only the first batch pays for a pass over x.
         return jax.lax.cond(self.is_set(initial).all(), lambda: initial, fill)
@@ -105,7 +111,9 @@ class Quantizer:
 
     def grid(self, initial: Variables, learned: Variables) -> tuple[jax.Array, jax.Array]:
         """The positive step, and the zero point, which is a whole number within the range."""
-        total = {name: initial[name] + learned[name].astype(jnp.float32) for name in self.names}
+        total = {
+            name: jnp.float32(initial[name]) + jnp.float32(learned[name]) for name in self.names
+        }
         size = jnp.where(total["scale"] < 0, -total["scale"], total["scale"])
         step = _with_slope_of(size, jnp.maximum(size, _LEAST_STEP))
         if not self.learn_zero_point:
@@ -135,6 +143,13 @@ class Quantizer:
 
 def _with_slope_of(path: jax.Array, value: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(value) + (path - jax.lax.stop_gradient(path))
+
+
+def _sharded_as(model: jax.Array, value: jax.Array) -> jax.Array:
+    sharding = jax.typeof(value).sharding
+    if not sharding.mesh.explicit_axes:
+        return value
+    return jax.reshard(value, sharding.update(spec=jax.typeof(model).sharding.spec))
 
 
 def _axes_sharing(x: ArrayLike, variable: jax.Array) -> tuple[Any, ...]:

@@ -73,6 +73,7 @@ class ResBlock(nn.Module):
     param_dtype: DTypeLike = jnp.float32
     precision: jax.lax.PrecisionLike = None
     kernel_init: Initializer = common.lecun_normal
+    time_kernel_init: Initializer = common.lecun_normal
     scale_init: Initializer = common.ones
     bias_init: Initializer = common.zeros
     implementation: str = "auto"
@@ -82,5 +83,9 @@ class ResBlock(nn.Module):
         first = common.channels_of("ResBlock", "x", x)
         time = None if temb is None else common.channels_of("ResBlock", "temb", temb)
         layers = common.resblock_shapes(first, self.out_features, time, self.num_groups)
-        params = {name: Parameters(name=name)(shapes) for name, shapes in layers.items()}
+        params = {}
+        for name, shapes in layers.items():
+            kernel = self.time_kernel_init if name == "time_emb_proj" else self.kernel_init
+            rest = self.scale_init, self.bias_init, self.param_dtype
+            params[name] = Parameters(kernel, *rest, name=name)(shapes)
         return common.resblock(self, x, params, temb)

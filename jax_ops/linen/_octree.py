@@ -49,7 +49,7 @@ class OctreeDeconv(_Convolution):
 
 
 class OctreeBatchNorm(nn.Module):
-    """Flax's `BatchNorm` over the rows where `mask` is True. The others are ignored, and become 0."""
+    """Flax's `BatchNorm` over the rows where `mask` is True. The others become 0."""
 
     use_running_average: bool | None = None
     momentum: float = 0.99

@@ -4,15 +4,15 @@ from typing import Any
 
 import jax
 from flax import linen as nn
+from jax.typing import DTypeLike
 
-from jax_ops._layers.common import Shapes
+from jax_ops._layers.common import Initializer, Shapes
 
 
-def declare(module: nn.Module, shapes: Shapes, owner: Any = None) -> dict[str, jax.Array]:
-    """With the `*_init` and `param_dtype` of `owner`, or else of the module."""
-    owner = module if owner is None else owner
+def declare(module: Any, shapes: Shapes) -> dict[str, jax.Array]:
+    """With the module's `*_init` and `param_dtype`."""
     return {
-        name: module.param(name, getattr(owner, f"{name}_init"), shape, owner.param_dtype)
+        name: module.param(name, getattr(module, f"{name}_init"), shape, module.param_dtype)
         for name, shape in shapes.items()
     }
 
@@ -20,6 +20,11 @@ def declare(module: nn.Module, shapes: Shapes, owner: Any = None) -> dict[str, j
 class Parameters(nn.Module):
     """One layer's parameters, inside a fused block."""
 
+    kernel_init: Initializer
+    scale_init: Initializer
+    bias_init: Initializer
+    param_dtype: DTypeLike
+
     @nn.compact
     def __call__(self, shapes: Shapes) -> dict[str, jax.Array]:
-        return declare(self, shapes, owner=self.parent)
+        return declare(self, shapes)

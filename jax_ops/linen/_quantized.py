@@ -42,7 +42,7 @@ class LSQ(nn.Module):
         initial = own.observe(x, {name: variable.value for name, variable in stored.items()})
         if self.is_mutable_collection("batch_stats"):
             for name, variable in stored.items():
-                variable.value = initial[name]
+                variable.value = initial[name].astype(variable.value.dtype)
         return own(x, initial, learned)
 
 

@@ -124,6 +124,7 @@ class ResBlock(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         precision: jax.lax.PrecisionLike = None,
         kernel_init: Initializer = common.lecun_normal,
+        time_kernel_init: Initializer = common.lecun_normal,
         scale_init: Initializer = common.ones,
         bias_init: Initializer = common.zeros,
         implementation: str = "auto",
@@ -132,9 +133,10 @@ class ResBlock(nnx.Module):
         self.in_features, self.out_features = in_features, out_features
         self.temb_features, self.num_groups, self.epsilon = temb_features, num_groups, epsilon
         self.dtype, self.precision, self.implementation = dtype, precision, implementation
-        initializers = {"kernel": kernel_init, "scale": scale_init, "bias": bias_init}
         layers = common.resblock_shapes(in_features, out_features, temb_features, num_groups)
         for name, shapes in layers.items():
+            kernel = time_kernel_init if name == "time_emb_proj" else kernel_init
+            initializers = {"kernel": kernel, "scale": scale_init, "bias": bias_init}
             add_parameters(layer := Parameters(), shapes, initializers, param_dtype, rngs)
             setattr(self, name, layer)
 

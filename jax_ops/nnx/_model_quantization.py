@@ -1,6 +1,6 @@
 """From a float model to a quantised one, and from that to integers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ from flax import nnx
 
 from jax_ops._checks import Checks
 from jax_ops._lsq import lsq_quantize
-from jax_ops.nnx._parameters import read_parameters
+from jax_ops.nnx._parameters import children_of, read_parameters
 from jax_ops.nnx._quantized import LSQ, QuantConv, Quantized, QuantLinear
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -25,12 +25,13 @@ def quantize_model(
     input_bits: int | None = None,
     skip: Iterable[str | Sequence[str | int] | nnx.Module] = (),
     per_channel: bool = True,
+    axis_name: Hashable | None = None,
 ) -> Model:
     """A copy of `model` in which every `Linear` and `Conv` is quantised, with its weights kept.
 
     Args:
         model: An NNX module.
-        weight_bits: As in `QuantLinear`, and so are `input_bits` and `per_channel`.
+        weight_bits: As in `QuantLinear`, and so are `input_bits`, `per_channel` and `axis_name`.
         skip: Submodules to leave as they are, with all that is in them: each a path such as
             "blocks.0.conv" or `("blocks", 0, "conv")`, or the module itself.
     """
@@ -51,7 +52,7 @@ def quantize_model(
         # In place, so that a layer which is used twice stays one layer.
         object.__setattr__(layer, "__class__", _QUANTIZED_CLASSES[type(layer)])
         assert isinstance(layer, Quantized)
-        layer._quantize(weight_bits, input_bits, per_channel, None, "lsq", "auto")
+        layer._quantize(weight_bits, input_bits, per_channel, axis_name, "lsq", "auto")
         for variable in _variables(layer.weight_quantizer, layer.input_quantizer):
             variable.set_value(jnp.zeros(_stacked_axes(layer) + variable.shape, variable.dtype))
     return copy
@@ -133,14 +134,16 @@ def _resolve(check: Checks, model: nnx.Module, skip: Any) -> Iterator[nnx.Module
     _check_model(check, model)
     modules = dict(_modules(model))
     for entry in [skip] if isinstance(skip, str | nnx.Module) else skip:
-        path = ".".join(map(str, entry)) if isinstance(entry, tuple | list) else entry
-        found = [
-            module
-            for own, module in modules.items()
-            if module is entry or (isinstance(path, str) and f"{own}.".startswith(f"{path}."))
-        ]
-        if not found:
+        found = entry if isinstance(entry, nnx.Module) else _follow(model, entry)
+        if not any(found is module for module in modules.values()):
             paths = ", ".join(repr(own) for own in list(modules)[:12] if own)
             got = type(entry).__name__ if isinstance(entry, nnx.Module) else repr(entry)
             check.refuse("skip", f"name submodules of the model, such as {paths}", got)
-        yield from found
+        yield found
+
+
+def _follow(node: Any, path: Any) -> Any:
+    """What lies at a path, or None. A tied layer has more paths than `iter_modules` gives."""
+    for name in map(str, path if isinstance(path, tuple | list) else str(path).split(".")):
+        node = children_of(node).get(name)
+    return node

@@ -5,11 +5,26 @@ from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv
 from jax_ops.octree import Octree
+from jax_ops.octree._rows import gather
+
+
+def has_points(octree: Octree) -> jax.Array:
+    """For each cloud."""
+    children = jnp.asarray(octree.children(octree.full_depth))
+    return (children.reshape(octree.batch_size, 8**octree.full_depth) >= 0).any(1)
+
+
+def counted_rows(octree: Octree, depth: int, nonempty: bool) -> Any:
+    """The real rows, but for the nodes of the empty clouds that fill a short batch."""
+    if depth > octree.full_depth:
+        return octree.mask(depth, nonempty)
+    return gather(has_points(octree), octree.batch_id(depth, nonempty))
 
 
 class Normed(nnx.Module):
@@ -25,7 +40,7 @@ class Normed(nnx.Module):
     def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
         layer = self.layer
         after = depth + (layer.stride - 1) * (1 if layer._transposed else -1)
-        return self.norm(layer(x, octree, depth), octree.mask(after, layer.nonempty))
+        return self.norm(layer(x, octree, depth), counted_rows(octree, after, layer.nonempty))
 
 
 class NormedLinear(Normed):
@@ -40,14 +55,18 @@ class Parts:
     nonempty: bool
     momentum: float
     axis_name: Hashable | None
-    precision: jax.lax.PrecisionLike
+    precision: Any
     implementation: str
     common: dict[str, Any]  # dtype, param_dtype and rngs.
 
-    def conv(self, first: int, last: int, *kernel: int, transposed: bool = False) -> Normed:
+    def conv(
+        self, first: int, last: int, size: int = 3, stride: int = 1, transposed: bool = False
+    ) -> Normed:
         options = {name: vars(self)[name] for name in ("nonempty", "precision", "implementation")}
         cls, name = (OctreeDeconv, "deconv") if transposed else (OctreeConv, "conv")
-        return Normed(cls(first, last, *kernel, **options, **self.common), self._norm(last), name)
+        return Normed(
+            cls(first, last, size, stride, **options, **self.common), self._norm(last), name
+        )
 
     def linear(self, first: int, last: int, use_bias: bool = True) -> nnx.Linear:
         return nnx.Linear(first, last, use_bias=use_bias, precision=self.precision, **self.common)
@@ -104,5 +123,5 @@ class Stage(nnx.Module):
 
     def __call__(self, x: jax.Array, octree: Octree, depth: int) -> jax.Array:
         for block in self.blocks:
-            x = block(x, octree.mask(depth, self.nonempty), octree, depth)
+            x = block(x, counted_rows(octree, depth, self.nonempty), octree, depth)
         return x

@@ -12,7 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._checks import Checks, is_sequence
 from jax_ops._layers.common import options_of
 from jax_ops.nnx._layers import Dropout
-from jax_ops.nnx._octree_blocks import BasicBlock, Bottleneck, Parts, Stage
+from jax_ops.nnx._octree_blocks import (
+    BasicBlock,
+    Bottleneck,
+    Parts,
+    Stage,
+    counted_rows,
+    has_points,
+)
 from jax_ops.octree import Octree, global_pool, interpolate, max_pool
 from jax_ops.octree._features import parse_place
 from jax_ops.octree._interpolate import METHODS, is_query
@@ -80,7 +87,7 @@ class OctreeResNet(nnx.Module):
         for level, stage in zip(itertools.count(depth - 1, -1), self.stages):
             y = max_pool(stage(y, octree, level), octree, level, **options)
         y = global_pool(y, octree, depth - pools, nonempty=self.nonempty)
-        return self.head(self.dropout(nnx.relu(self.hidden(y, jnp.ones(len(y), bool)))))
+        return self.head(self.dropout(nnx.relu(self.hidden(y, has_points(octree)))))
 
 
 class OctreeUNet(nnx.Module):
@@ -162,7 +169,7 @@ class OctreeUNet(nnx.Module):
             depth += 1
             y = stage(y, octree, depth)
         if points is None:
-            mask = octree.mask(depth, self.nonempty)
+            mask = counted_rows(octree, depth, self.nonempty)
         else:
             queries, options = jnp.asarray(points), options_of(self, "nonempty", "implementation")
             y = interpolate(y, octree, depth, points=queries, method=self.interp, **options)

@@ -1,11 +1,13 @@
 """Creating and reading parameters."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_ops._checks import Checks
 from jax_ops._layers.common import Initializer, Shapes
 
 
@@ -18,12 +20,27 @@ def add_parameters(
 ) -> None:
     """Constant initialisers need no `rngs`."""
     for name, shape in shapes.items():
-        key = None if rngs is None else rngs.params()
-        setattr(module, name, nnx.Param(initializers[name](key, shape, dtype)))
+        try:
+            value = initializers[name](None if rngs is None else rngs.params(), shape, dtype)
+        except TypeError:
+            if rngs is not None:
+                raise
+            Checks(type(module).__name__).refuse("rngs", f"be given for a random {name}_init", None)
+        setattr(module, name, nnx.Param(value))
 
 
 def read_parameters(module: nnx.Module) -> dict[str, jax.Array]:
     return {name: v[...] for name, v in vars(module).items() if isinstance(v, nnx.Param)}
+
+
+def children_of(node: Any) -> dict[str, Any]:
+    """By their names in a path."""
+    if isinstance(node, list | tuple | nnx.List):
+        return {str(index): child for index, child in enumerate(node)}
+    items = (
+        node.items() if isinstance(node, dict | nnx.Dict) else getattr(node, "__dict__", {}).items()
+    )
+    return {str(name): child for name, child in items}
 
 
 class Parameters(nnx.Module):

@@ -24,7 +24,7 @@ class LSQ(nnx.Module):
         learn_zero_point: Also learns the code of zero, which is always a whole number.
         example_rank: How many last axes make one example. The step's gradient is scaled by the
             number of its elements in one; with None, by that in the whole array.
-        axis_name: A `vmap` axis whose members share the step.
+        axis_name: A mapped axis whose members share the step.
         deterministic: True in evaluation, where a step that is not set yet is not stored.
     """
 
@@ -69,8 +69,14 @@ class LSQ(nnx.Module):
         initial = self._quantizer.observe(x, self._initial)
         if not (self.deterministic if deterministic is None else deterministic):
             for name, value in initial.items():
-                getattr(self, f"initial_{name}")[...] = value
+                variable = getattr(self, f"initial_{name}")
+                variable[...] = value.astype(variable.dtype)
         return self._quantizer(x, initial, read_parameters(self))
+
+    def reset(self) -> None:
+        """Forgets the step, so that the next training batch sets it."""
+        for _, variable in nnx.to_flat_state(nnx.state(self)):
+            variable[...] = jnp.zeros_like(variable[...])
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`."""

@@ -9,6 +9,8 @@ from flax import nnx
 
 from jax_ops import _state_dict
 from jax_ops._checks import Checks
+from jax_ops.nnx._parameters import children_of
+from jax_ops.nnx._quantized import LSQ
 
 
 class _Entry(NamedTuple):
@@ -52,22 +54,22 @@ def load_torch_state(module: nnx.Module, state_dict: Mapping[str, Any], prefix: 
         array = np.asarray(array).reshape([variable.shape[axis] for axis in own])
         values.append(array.transpose(np.argsort(own)).astype(variable.dtype))
     for (variable, _), value in zip(wanted.values(), values, strict=True):
-        old = variable[...]
-        placed = isinstance(old, jax.Array) and old.committed
-        variable.set_value(jax.device_put(value, old.sharding if placed else None))
+        old = variable.get_value()
+        sharding = getattr(old, "sharding", None)
+        # A module from nnx.eval_shape has only shapes, and perhaps shardings.
+        placed = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh) or getattr(
+            old, "committed", False
+        )
+        variable.set_value(jax.device_put(value, sharding if placed else None))
 
 
 def _entries(check: Checks, node: Any, prefix: str) -> Iterator[tuple[str, _Entry]]:
     names = _NAMES | getattr(node, "_torch_names", {})
     if isinstance(node, nnx.ConvTranspose):
         check.refuse(prefix[:-1] or "module", "have torch's layout", "a ConvTranspose", TypeError)
-    if isinstance(node, nnx.Sequential):
-        node = node.layers
-    if isinstance(node, list | tuple | nnx.List):
-        children = {str(index): child for index, child in enumerate(node)}
-    else:
-        children = dict(node.items() if isinstance(node, dict | nnx.Dict) else vars(node))
-    for name, child in children.items():
+    for name, child in children_of(
+        node.layers if isinstance(node, nnx.Sequential) else node
+    ).items():
         if isinstance(child, nnx.Param | nnx.BatchStat):
             rank = child.ndim  # Torch's kernels start with the output and input channels.
             axes = (
@@ -75,6 +77,6 @@ def _entries(check: Checks, node: Any, prefix: str) -> Iterator[tuple[str, _Entr
             )
             axes = getattr(node, "_torch_axes", {}).get(name, axes)
             yield prefix + names.get(name, name), _Entry(child, axes)
-        elif isinstance(child, nnx.Module | list | tuple | dict):
+        elif isinstance(child, nnx.Module | list | tuple | dict) and not isinstance(child, LSQ):
             own = getattr(node, "_torch_names", {}).get(name, name)
             yield from _entries(check, child, f"{prefix}{own}.")

@@ -24,8 +24,10 @@ def blend(x: jax.Array, weights: jax.Array, table: Any, implementation: str) -> 
 def average(x: jax.Array, weights: Any, table: Any, least: float, implementation: str) -> jax.Array:
     """Divides by `least` plus the weights of the entries that are present."""
     weights = jnp.where(table >= 0, jnp.asarray(weights, wide_dtype(x.dtype)), 0)
-    total = jnp.where((table >= 0).any(1, keepdims=True), weights.sum(1, keepdims=True) + least, 1)
-    return blend(x, weights / total, table, implementation)
+    total = weights.sum(1, keepdims=True)
+    # With no weight at all, the formula's slope would be 1 / least.
+    shares = jnp.where(total > 0, weights / jnp.where(total > 0, total + least, 1), 0)
+    return blend(x, shares, table, implementation)
 
 
 def _plain(x: jax.Array, weights: jax.Array, table: jax.Array, options: _Options) -> jax.Array:

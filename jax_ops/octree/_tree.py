@@ -176,7 +176,10 @@ class Octree:
         return values if nonempty else take_rows(values, level.children, 0)
 
     def with_capacity(self, capacity: "Capacity | None") -> "Octree":
-        """What `build_octree` gives for the same clouds with this capacity. Runs on the host."""
+        """What `build_octree` gives for the same clouds with this capacity. Runs on the host.
+
+        The empty clouds that a larger capacity has added stay in the batch.
+        """
         from jax_ops.octree._build import rebuild  # That module imports this one.
 
         return rebuild(self, capacity)
