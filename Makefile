@@ -6,7 +6,7 @@ BUILD := release
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run example peers test lint format bench build test-build gpu-check clean
+.PHONY: run example peers test lint format bench build test-build gpu-check package-check clean
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -33,10 +33,12 @@ format: $(VENV)/dev.stamp
 bench: build $(VENV)/examples.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# torch and ocnn, for the benchmarks and as an oracle in the tests. ocnn works without torchvision.
-peers: $(VENV)/tools.stamp
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+# For the benchmarks, and as an oracle in the tests. ocnn works without torchvision.
+peers: $(VENV)/peers.stamp
+
+$(VENV)/peers.stamp: $(VENV)/examples.stamp
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps ocnn==2.3.3
+	$(call install,[r for r in p["project"]["optional-dependencies"]["peers"] if "ocnn" not in r],torch==2.13.0)
 
 # Without build isolation, so that build/ is reused and only changed files compile again.
 build: $(VENV)/tools.stamp
@@ -51,6 +53,10 @@ test-build: $(VENV)/dev.stamp
 # Uses the machine's own Python and packages, and no network.
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out "$(OUT)" $(ARGS)
+
+# Installs the package elsewhere, and checks it there. CHECK=routes tries every way to install it.
+package-check: $(VENV)/tools.stamp
+	$(BIN)/python -m tools.package_check $(or $(CHECK),newest) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

@@ -1,45 +1,138 @@
-"""Times each op's forward and backward pass beside jitted plain JAX and the machine's floor."""
+"""Times each op beside jitted plain JAX, other libraries and the machine's floor."""
 
 import argparse
-import ctypes
+import datetime
+import functools
+import importlib.util
 import os
+import pathlib
 import sys
 
+import jax
 
-def keep_freed_memory() -> bool:
-    """Otherwise glibc unmaps each large result, and page faults are most of a run."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
-    settings = (trim_threshold, -1), (mmap_max, 0), (arena_max, 1)
-    return mallopt is not None and all(mallopt(*setting) for setting in settings)
+from benchmarks import compare, heap, machine, report, results, suites
+from benchmarks.measure import measure
+from benchmarks.workload import Disagreement, Role
+
+DTYPES = "float32", "bfloat16", "float16"
 
 
-def main() -> int:
-    kept = keep_freed_memory()  # Before JAX starts its threads, which would take their own arenas.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or torch's idle threads spin under JAX.
-    from benchmarks import harness, report
-
-    workloads = harness.find_workloads()
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", help=f"workloads, or prefixes of them: {', '.join(workloads)}"
-    )
-    parser.add_argument("--rounds", type=int, default=9, help="timed rounds (default: 9)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
-    for prefix in arguments.names:
-        if not any(name.startswith(prefix) for name in workloads):
-            parser.error(f"no workload starts with {prefix!r}; there are {', '.join(workloads)}")
+    add, path = parser.add_argument, pathlib.Path
+    add("names", nargs="*", help="ops or workloads, by the start of their names (default: all)")
+    add("--suite", choices=suites.ROLES, default="standard")
+    add("--dtype", choices=DTYPES, action="append", help="may be repeated (default: float32)")
+    add("--device", choices=["cpu", "gpu"], help="(default: JAX's choice)")
+    add("--against", choices=list(map(str, Role))[1:], action="append", help="may be repeated")
+    add("--rounds", type=int, default=9, help="timed rounds (default: 9)")
+    add("--json", type=path, metavar="FILE", help="write the results")
+    add("--chart", type=path, metavar="FILE", help="draw them, as PNG, SVG or PDF")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--list", action="store_true", help="name the suite's workloads")
+    instead("--show", type=path, metavar="FILE", help="report stored results")
+    instead("--compare", type=path, nargs=2, metavar=("OLD", "NEW"), help="compare stored results")
+    return parser
 
-    print(report.heading(kept, arguments.dtype, arguments.rounds), flush=True)
-    for name, make in workloads.items():
-        if name.startswith(tuple(arguments.names) or ""):
-            workload = make(arguments.dtype)
-            print(report.table(name, workload, harness.measure(workload, arguments.rounds)))
-            sys.stdout.flush()
-    return 0
+
+def check_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    """Before the run, so that a mistake does not cost its results."""
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    stored = options.show or options.compare
+    if stored and (options.names or options.dtype or options.device or options.json):
+        parser.error("--show and --compare take no names, --dtype, --device or --json")
+    if options.chart and (options.compare or options.list):
+        parser.error("--chart goes with a run or with --show")
+    if options.chart and options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        parser.error(f"--chart must end in .png, .svg or .pdf, got {options.chart}")
+    if options.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib")
+    for path in filter(None, (options.json, options.chart)):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            parser.error(f"cannot write {path}: it must be a file in a folder that exists")
+
+
+def choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[suites.Entry]:
+    entries = suites.entries(options.suite)
+    for prefix in options.names:
+        if not any(entry.name.startswith(prefix) for entry in entries):
+            names = ", ".join(dict.fromkeys(entry.name for entry in entries))
+            parser.error(f"no workload starts with {prefix!r}; the suite has {names}")
+    return [entry for entry in entries if entry.name.startswith(tuple(options.names) or "")]
+
+
+def start(parser: argparse.ArgumentParser, device: str | None) -> results.Run:
+    kept = heap.keep_freed_memory()  # Before JAX starts threads, which would take their own arenas.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or torch's idle threads spin under JAX.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if device and jax.default_backend() != device:
+        parser.error(f"JAX finds no {device}; it has {jax.default_backend()}")
+    today = datetime.date.today().isoformat()
+    return results.Run(today, machine.describe(kept), machine.libraries(), [])
+
+
+def show_progress(*parts: str) -> None:
+    if sys.stderr.isatty():
+        print("\r\x1b[K" + ": ".join(parts), end="", file=sys.stderr, flush=True)
+
+
+def run_all(run: results.Run, entries: list[suites.Entry], options: argparse.Namespace) -> bool:
+    """Whether all contestants agreed."""
+    roles = set(map(Role, options.against or suites.ROLES[options.suite]))
+    jobs = [(entry, dtype) for entry in entries for dtype in options.dtype or DTYPES[:1]]
+    agreed = True
+    for number, (entry, dtype) in enumerate(jobs, 1):
+        progress = functools.partial(show_progress, f"[{number}/{len(jobs)}] {entry.name}")
+        progress()
+        workload = entry.make(dtype)
+        try:
+            found = measure(workload, options.rounds, roles, progress)
+        except Disagreement as error:
+            show_progress()
+            print(f"\n{entry.name} in {dtype} is not timed: {error}", file=sys.stderr)
+            agreed = False
+            continue
+        about = workload.description, workload.input_bytes, workload.work
+        run.results.append(results.Result(entry.name, dtype, *about, *found, entry.size))
+        show_progress()
+        print(report.table(run.results[-1]), flush=True)
+        if options.json:  # Each time, so that an interrupted run keeps what it has.
+            results.save(run, options.json)
+    return agreed
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = make_parser()
+    options, agreed = parser.parse_intermixed_args(arguments), True
+    check_options(parser, options)
+    if options.list:
+        print(*dict.fromkeys(entry.name for entry in choose(parser, options)), sep="\n")
+        return 0
+    try:
+        if options.compare:
+            print(compare.compare(*map(results.load, options.compare)))
+            return 0
+        run = results.load(options.show) if options.show else None
+    except results.UnreadableFile as error:
+        parser.error(str(error))
+    if run:
+        print(report.heading(run), *map(report.table, run.results), sep="\n")
+    else:
+        entries, run = choose(parser, options), start(parser, options.device)
+        print(report.heading(run), flush=True)
+        agreed = run_all(run, entries, options)
+    print(report.summary(run.results))
+    if options.chart:
+        from benchmarks import chart  # Here, since only it needs matplotlib.
+
+        try:
+            chart.draw(run, options.chart)
+        except ValueError as error:
+            parser.error(f"cannot draw {options.chart}: {error}")
+    return int(not agreed)
 
 
 if __name__ == "__main__":

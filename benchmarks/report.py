@@ -1,58 +1,78 @@
-"""Measurements as text."""
+"""Results as text."""
 
-import os
+import statistics
 from collections.abc import Sequence
 
-import jax
+from benchmarks.results import Measurement, Result, Run
 
-from benchmarks.harness import Measurement, Role, Workload, measure_rates
-from jax_ops._ffi.backends import BACKENDS
+# The roles that ours is compared with.
+RIVALS = {"plain": "plain JAX", "twin": "twin", "peer": "peer", "compiled": "torch.compile"}
 
 
-def heading(freed_memory_kept: bool, dtype: str, rounds: int) -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    heap = "kept in the heap" if freed_memory_kept else "left to the system's allocator"
-    device = f"{cores} cores with {BACKENDS['cpu'].name} kernels; freed memory is {heap}"
-    if jax.default_backend() != "cpu":
-        device = jax.devices()[0].device_kind
-    copy, product = measure_rates(dtype)
-    return (
-        f"jax {jax.__version__} on {device}.\n"
-        f"XLA copies {copy / 1e9:.0f} GB/s, and multiplies at {product / 1e9:.0f} GFLOP/s.\n"
-        f"Forward pass and all gradients in {dtype}. Medians of {rounds} rounds, in ms.\n"
-        "Memory, saved for the backward pass and temporary in a step, is in units of x."
+def heading(run: Run) -> str:
+    return "\n".join(
+        [
+            "; ".join(f"{key}: {value}" for key, value in run.machine.items()),
+            ", ".join(f"{name} {version}" for name, version in run.libraries.items()),
+            "Times are medians in ms, with half their range. A step is the forward pass with all "
+            "gradients.\nMemory is in units of the input: saved for the backward pass, temporary "
+            "in XLA's plan, and at a step's peak.",
+        ]
     )
 
 
-def table(name: str, workload: Workload, measurements: Sequence[Measurement]) -> str:
-    def cell(value: float | None, factor: float, digits: int) -> str:
-        return "" if value is None else f"{value * factor:.{digits}f}"
+def table(result: Result) -> str:
+    ours, work = result.best("ours"), result.work
 
-    rows = [["", "saved", "temporary", "compile", "run", "range", "/ jax_ops"]]
-    for each in measurements:
-        row = [each.contestant.name, cell(each.saved, 1, 2), cell(each.temporaries, 1, 2)]
-        row += [cell(each.compile, 1e3, 0)]
-        if each.times:
-            spread = f"{cell(min(each.times), 1e3, 3)} - {cell(max(each.times), 1e3, 3)}"
-            row += [
-                cell(each.median, 1e3, 3),
-                spread,
-                cell(each.median / measurements[0].median, 1, 2),
-            ]
-        rows.append(row)
-    formats = "<24", ">7", ">11", ">9", ">11", ">23", ">11"
-    lines = ["  " + "".join(map(format, row, formats)) for row in rows]
+    def row(each: Measurement) -> list[str]:
+        cells = [each.name, timing(each.forward), timing(each.step)]
+        cells.append(number(each.median / ours.median) if ours and each.times else "")
+        if work:
+            amount = work.step if each.step else work.forward
+            cells.append(number(amount / each.median / per) if each.times else "")
+        cells.append(f"{each.compile * 1e3:.0f}" if each.compile else "")
+        return cells + [_memory(size, result) for size in (each.saved, each.temporary, each.peak)]
 
-    def best(role: Role) -> float:
-        medians = (m.median for m in measurements if m.contestant.role is role and m.times)
-        return min(medians, default=0)
+    prefix, per = ("M", 1e6) if work and work.unit == "point" else ("G", 1e9)
+    titles = ["", "forward", "step", "/ jax_ops", *([f"{prefix}{work.unit}/s"] if work else [])]
+    titles += ["compile", "saved", "temporary", "peak"]
+    lines = [f"\n{result.label}: {result.description}"]
+    lines.append(columns([titles, *map(row, result.measurements)]))
+    return "\n".join(lines + [f"  {name}: missing: {why}" for name, why in result.missing.items()])
 
-    ours, plain, twin, floor = map(best, (Role.OURS, Role.PLAIN, Role.TWIN, Role.FLOOR))
-    if plain:
-        lines.append(
-            f"  {plain / ours:.2f}x as fast as the best rival in plain JAX, {twin / ours:.2f}x as "
-            "fast as its twin" + (f", in {ours / floor:.2f}x the floor's time" if floor else "")
-        )
-    if peer := best(Role.PEER):
-        lines.append(f"  {peer / ours:.2f}x as fast as the best other library")
-    return "\n".join([f"\n{name}: {workload.description}", *lines])
+
+def summary(results: Sequence[Result]) -> str:
+    rows = [["", "ms", *RIVALS.values(), "/ floor", "peak"]]
+    for result in results:
+        if ours := result.best("ours"):
+            ratios = [result.speed_up(role) for role in RIVALS]
+            floor = result.speed_up("floor")
+            cells = map(number, [ours.median * 1e3, *ratios, floor and 1 / floor])
+            rows.append([result.label, *cells, _memory(ours.peak, result)])
+    if len(rows) == 1:
+        return ""
+    return "\nHow many times as fast jax_ops is as the best of each kind:\n" + columns(rows)
+
+
+def number(value: float | None) -> str:
+    """At least three digits, without an exponent."""
+    if value is None:
+        return ""
+    return f"{value:.{sum(value < limit for limit in (100, 10, 1, 0.1))}f}"
+
+
+def timing(times: Sequence[float]) -> str:
+    if not times:
+        return ""
+    median = statistics.median(times)
+    return f"{number(median * 1e3)} +-{(max(times) - min(times)) / 2 / median:>3.0%}"
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"<{widths[0]}", *(f">{width}" for width in widths[1:])]
+    return "\n".join("  " + "  ".join(map(format, row, formats)).rstrip() for row in rows)
+
+
+def _memory(size: int | None, result: Result) -> str:
+    return "" if size is None or not result.input_bytes else f"{size / result.input_bytes:.2f}"

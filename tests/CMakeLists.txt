@@ -25,7 +25,7 @@ target_link_options(_emulator_asan PRIVATE -fsanitize=address)
 function(add_sanitized name)
   add_extension(${name} ${ARGN})
   set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all)
-  target_compile_options(${name} PRIVATE -O1 ${checks})
+  target_compile_options(${name} PRIVATE -O0 ${checks})  # Optimising doubles the build time.
   target_link_options(${name} PRIVATE ${checks})
 endfunction()
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,10 @@ pytest.register_assert_rewrite("contract", "sharding", "support")
 os.environ["JAX_OPS_USER_XLA_FLAGS"] = flags = os.environ.get("XLA_FLAGS", "")
 if jax.__version__.startswith("0.10."):
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
+
+# These two save a tenth of the time, which goes mostly into tracing and lowering.
+gc.set_threshold(200_000, 20, 100)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -232,6 +232,7 @@ class Contract(ShardingContract):
             _, change = jax.jvp(function, [args[index]], [tangent])
             np.testing.assert_allclose(np.vdot(change, dy), np.vdot(gradient, tangent), rtol=1e-9)
 
+    @pytest.mark.transformation
     def test_second_derivatives_match_the_twin(self, case, x64, rng):
         (_, *args), _ = case.sample(rng, np.float64)
         point = [args[index] for index in case.differentiable]
@@ -311,6 +312,7 @@ class Contract(ShardingContract):
         exported = jax.export.export(run, disabled_checks=jax_ops.export_checks())(*inputs)
         case.check(exported.call(*inputs), expected, inputs)
 
+    @pytest.mark.transformation
     def test_lowering_for_cuda_finds_its_kernels(self, case, rng):
         if "cuda" not in backends.BACKENDS:
             pytest.skip("built without nvcc")
@@ -319,6 +321,7 @@ class Contract(ShardingContract):
         called = set(kernel_calls(traced.lower(lowering_platforms=("cuda",)).as_text()))
         assert set(case.kernels) == called <= set(backends.BACKENDS["cuda"].module.handlers)
 
+    @pytest.mark.transformation
     def test_other_platforms_get_plain_jax(self, case, rng):
         inputs, _ = case.sample(rng)
 

@@ -32,7 +32,18 @@ def register_emulator(name="_emulator"):
 def sanitizer_environment():
     if not (preload := BUILD / "tests" / "asan_preload.txt").exists():
         pytest.skip("the sanitizers' builds need GCC")
-    return {"LD_PRELOAD": preload.read_text().strip(), "ASAN_OPTIONS": "detect_leaks=0"}
+    return {
+        "LD_PRELOAD": preload.read_text().strip(),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=2",
+    }
+
+
+def compilation_cache(folder):
+    """Variables that let processes, one after another, share what they compile."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled-programs"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
 
 def runs_cuda_kernels():

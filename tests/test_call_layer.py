@@ -20,7 +20,8 @@ REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].modu
 )
 def test_numerics_on_the_other_instruction_sets(name):
     assert run_python("-c", REPORT, JAX_OPS_CPU_ISA=name).stdout.strip() == f"jax_ops._cpu_{name}"
-    run_python("-m", "pytest", "-q", "-m", "numerics", "-k", "not xla", JAX_OPS_CPU_ISA=name)
+    chosen = "not xla and not mismatched"  # The checks of buffers are the same in every set.
+    run_python("-m", "pytest", "-q", "-m", "numerics", "-k", chosen, JAX_OPS_CPU_ISA=name)
 
 
 def test_the_variable_lowers_the_instruction_set_and_never_raises_it():

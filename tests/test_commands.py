@@ -4,11 +4,10 @@ import argparse
 import re
 import sys
 
-import jax
 import numpy as np
 import pytest
 
-from benchmarks import harness, report
+from benchmarks import suites
 from jax_ops import _self_check
 from support import ROOT, run_python
 from tools import gpu_check
@@ -42,30 +41,6 @@ def test_the_docs_run_and_link(page):
         run_python("-c", "\n".join(code))
 
 
-def test_the_benchmark_command():
-    output = run_python("-m", "benchmarks", "octree-32", "octree-b", "--rounds=1", JAX_OPS_DATA="")
-    assert re.findall(r"^(\S+): scikit-image", output.stdout, re.M) == ["octree-32", "octree-build"]
-    refusal = run_python("-m", "benchmarks", "nothing", check=False)
-    assert refusal.returncode == 2 and "no workload starts with 'nothing'" in refusal.stderr
-
-
-@pytest.mark.parametrize("make", [make for op in harness.op_modules() for make in op.SMALL])
-@pytest.mark.parametrize("name", ["float32", "bfloat16"])
-def test_the_benchmarks_rivals_agree_with_the_ops(make, name):
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        workload = make(name)
-        assert "as fast as" in report.table("small", workload, harness.measure(workload, 1))
-
-
-def test_the_benchmark_refuses_a_rival_with_another_result():
-    x = harness.normal(0, (8,), "float32")
-    steps = harness.training_steps(
-        lambda x, implementation="auto": x, {"half": lambda x: x / 2}, [x]
-    )
-    with pytest.raises(AssertionError, match="half differs from jax_ops"):
-        harness.measure(harness.Workload("", steps), 1)
-
-
 def test_the_gpu_check_reports_every_job_whatever_the_others_do(tmp_path, monkeypatch):
     programs = {
         "hangs": "import time; time.sleep(999)",
@@ -87,6 +62,6 @@ def test_the_gpu_check_reports_every_job_whatever_the_others_do(tmp_path, monkey
 
 @pytest.mark.parametrize("op", gpu_check.OPS)
 def test_the_gpu_check_has_a_benchmark_for_each_op(op):
-    jobs = gpu_check.STAGES["benchmark"].jobs(argparse.Namespace(ops=[op]))
-    names = harness.find_workloads()
+    jobs = gpu_check.STAGES["benchmark"].jobs(argparse.Namespace(ops=[op], out=ROOT))
+    names = [entry.name for entry in suites.entries("standard")]
     assert jobs and all(any(name.startswith(job.commands[0][-1]) for name in names) for job in jobs)

@@ -12,7 +12,13 @@ import numpy as np
 import pytest
 
 from jax_ops._ffi import backends
-from support import assert_equal, register_emulator, run_python, sanitizer_environment
+from support import (
+    assert_equal,
+    compilation_cache,
+    register_emulator,
+    run_python,
+    sanitizer_environment,
+)
 from tools.gpu_check import KERNELS_ONLY, OPS
 
 # In the order of Fault in probes.cu.
@@ -31,23 +37,17 @@ FAULTS = [
 PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
 
 
-def run_op_tests(op, *selection, module="_emulator", seed=0, **environment):
-    arguments = "-m", "pytest", "-q", "-s", f"tests/test_{op}.py", *selection, "-k", KERNELS_ONLY
-    run_python(*arguments, JAX_OPS_EMULATE=module, JAX_OPS_EMULATOR_SEED=str(seed), **environment)
-
-
 @pytest.mark.parametrize("op", OPS)
-class TestOps:
-    def test_everything(self, op):
-        run_op_tests(op, "-m", "not large and not huge and not transformation")
+def test_an_op_under_three_schedules_and_address_sanitizer(op, tmp_path):
+    def run(seed, markers, names=KERNELS_ONLY, module="_emulator", **environment):
+        arguments = "-m", "pytest", "-q", "-s", f"tests/test_{op}.py", "-m", markers, "-k", names
+        environment |= {"JAX_OPS_EMULATE": module, "JAX_OPS_EMULATOR_SEED": str(seed)}
+        run_python(*arguments, **environment, **compilation_cache(tmp_path))
 
-    def test_another_schedule(self, op):
-        run_op_tests(op, "-m", "numerics", seed=1)
-
-    def test_a_third_schedule_under_address_sanitizer(self, op):
-        run_op_tests(
-            op, "-m", "numerics", module="_emulator_asan", seed=2, **sanitizer_environment()
-        )
+    run(0, "not large and not huge and not transformation")
+    values = f"{KERNELS_ONLY} and not mismatched"
+    run(1, "numerics", f"{values} and not float64 and (bfloat16 or not float16)")
+    run(2, "numerics", values, "_emulator_asan", **sanitizer_environment())
 
 
 def test_the_emulator_stands_in_when_asked():

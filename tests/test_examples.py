@@ -5,13 +5,14 @@ import re
 import numpy as np
 import pytest
 
-from support import run_python
+from support import compilation_cache, run_python
 
 
 @pytest.fixture
 def run(tmp_path):
     def example(name, *arguments, **environment):
         picture = tmp_path / "new" / "picture.png"
+        environment |= compilation_cache(tmp_path)
         result = run_python("-m", f"examples.{name}", "--out", picture, *arguments, **environment)
         assert picture.read_bytes().startswith(b"\x89PNG") and "Warning" not in result.stderr
         return result.stdout

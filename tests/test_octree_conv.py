@@ -152,18 +152,22 @@ class TestContract(Contract):
     }
 
 
-@pytest.mark.numerics
 @pytest.mark.parametrize("extents", [*itertools.product([1, 2, 3], repeat=3)], ids=str)
-def test_every_kernel_shape(extents, rng):
-    for transposed, stride, nonempty in itertools.product([False, True], [1, 2], [False, True]):
-        case = make_case(transposed, extents, stride, nonempty, fine=2)
-        inputs, expected = case.sample(rng)
-        case.check(jax.jit(case.with_gradients(case.function("ffi")))(*inputs), expected, inputs)
+def test_every_kernel_shape(extents, rng, quick_compiles):
+    options = itertools.product([False, True], [1, 2], [False, True])
+    cases = [make_case(transposed, extents, *rest, fine=2) for transposed, *rest in options]
+    inputs, expected = zip(*(case.sample(rng) for case in cases), strict=True)
+
+    def run_all(inputs):
+        return [c.with_gradients(c.function("ffi"))(*x) for c, x in zip(cases, inputs, strict=True)]
+
+    for case, *outcome in zip(cases, jax.jit(run_all)(inputs), expected, inputs, strict=True):
+        case.check(*outcome)
 
 
 @pytest.mark.numerics
 @pytest.mark.parametrize(**recorded("octree"))
-def test_recorded_vectors(path, implementation):
+def test_recorded_vectors(path, implementation, quick_compiles):
     data = load(path)
     tree = build_octree(
         data["points"], data["depth"], data["full_depth"], batch_id=data["batch_id"]

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
 
 @pytest.fixture
 def ocnn():
-    return peers.import_ocnn() or pytest.skip("needs ocnn")
+    return peers.load("ocnn") or pytest.skip("needs ocnn")
 
 
 @pytest.fixture

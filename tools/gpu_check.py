@@ -87,14 +87,19 @@ def _sanitizer(tool: str) -> Callable[[argparse.Namespace], list[Job]]:
 
 def _benchmark(options: argparse.Namespace) -> list[Job]:
     command = [sys.executable, "-m", "benchmarks", "--rounds=3"]
+    command += [f"--against={role}" for role in ("twin", "plain", "peer", "floor")]
     # Workloads start with their op's name, and those of the octree serve both convolutions.
     chosen = sorted(
         {"octree" if op.endswith("conv") else op.replace("_", "") for op in options.ops}
     )
     return [
-        Job(f"{name}-{dtype}", [[*command, f"--dtype={dtype}", name]])
+        Job(
+            job,
+            [[*command, f"--json={options.out.resolve()}/{job}.json", f"--dtype={dtype}", name]],
+        )
         for dtype in ("float32", "bfloat16")
         for name in chosen
+        for job in [f"{name}-{dtype}"]
     ]
 
 

@@ -1,4 +1,5 @@
-"""One module for each op: its workloads, and the best ways to write it without jax_ops.
+"""One module for each op: its workloads, and the best ways to do the same without jax_ops.
 
-`WORKLOADS` maps names to functions of the dtype. `SMALL` lists such functions for the tests.
+`STANDARD` and `NEIGHBOURS` map names to functions of the dtype that make a workload. Those of
+`SWEEP` also take `size`, a multiple of the usual one. The tests run each sweep at a small size.
 """

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 
 import jax_ops
-from benchmarks import harness
+from benchmarks import peers
+from benchmarks.workload import (
+    Peers,
+    Workload,
+    check_close,
+    memory_bound,
+    normal,
+    scaled,
+    training_steps,
+)
 
 LOW, HIGH = -8, 7
 
@@ -28,25 +37,68 @@ def _by_hand_backward(saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     ratio = x / scale
     inside = (ratio >= LOW) & (ratio <= HIGH)
     error = jnp.round(jnp.clip(ratio, LOW, HIGH)) - jnp.where(inside, ratio, 0)
-    return jnp.where(inside, dy, 0), (dy * error).sum(range(x.ndim - scale.ndim))
+    shared = [axis for axis in range(x.ndim) if scale.shape[axis] == 1]
+    return jnp.where(inside, dy, 0), (dy * error).sum(shared, keepdims=True)
 
 
 _by_hand.defvjp(lambda x, scale: (_by_hand(x, scale), (x, scale)), _by_hand_backward)
 
 
-def workload(dtype: str, shape: tuple[int, ...], axis: int | None) -> harness.Workload:
-    x = harness.normal(0, shape, dtype)
-    steps = harness.training_steps(
-        functools.partial(jax_ops.lsq, qmin=LOW, qmax=HIGH, axis=axis),
-        {"stop_gradient": _straight_through, "custom_vjp": _by_hand},
-        (x, jax_ops.lsq_init(x, qmin=LOW, qmax=HIGH, axis=axis)),
-    )
-    description = f"x {shape}, 4 bits, {'per tensor' if axis is None else 'along the last axis'}"
-    return harness.Workload(description, [*steps, harness.memory_floor(steps[0])])
+def workload(dtype: str, shape: tuple[int, ...], axis: int | None) -> Workload:
+    x = normal(0, shape, dtype)
+    scale = jax_ops.lsq_init(x, qmin=LOW, qmax=HIGH, axis=axis)
+    spread = [extent if index == axis else 1 for index, extent in enumerate(shape)]
+    op = functools.partial(jax_ops.lsq, qmin=LOW, qmax=HIGH, axis=axis)
+    plain: Any = {
+        "stop_gradient": lambda x, scale: _straight_through(x, scale.reshape(spread)),
+        "custom_vjp": lambda x, scale: _by_hand(x, scale.reshape(spread)),
+    }
+    steps = training_steps(op, plain, (x, scale))
+
+    def in_torch(torch: Any) -> Peers:
+        zero = peers.tensor(jnp.zeros(scale.size))
+
+        def built_in(x: Any, scale: Any) -> Any:
+            if axis is None:
+                return torch._fake_quantize_learnable_per_tensor_affine(
+                    x, scale[None], zero, LOW, HIGH
+                )
+            return torch._fake_quantize_learnable_per_channel_affine(
+                x, scale, zero, axis, LOW, HIGH
+            )
+
+        def straight_through(x: Any, scale: Any) -> Any:
+            position = (x / scale.reshape(spread)).clamp(LOW, HIGH)
+            rounded = position + (position.round() - position).detach()
+            return (rounded * scale.reshape(spread)).to(x.dtype)
+
+        def check_built_in(found: Any, ours: Any) -> None:
+            """It clips after rounding, as we do when asked."""
+            y, vjp = jax.vjp(functools.partial(op, convention="torch"), x, scale)
+            check_close(found, (y, *vjp(dy)))
+
+        dy = steps[0].arguments[0]
+        tensors = peers.tensor(dy), [peers.tensor(x), peers.tensor(scale)]
+        return [
+            peers.torch_step("torch, fake_quantize", built_in, *tensors, check=check_built_in),
+            peers.torch_step("torch, detach", straight_through, *tensors),
+            peers.torch_step("torch.compile", straight_through, *tensors, compiled=True),
+        ]
+
+    about = f"x {shape}, 4 bits, {'per tensor' if axis is None else f'along axis {axis}'}"
+    return memory_bound(about, steps, lambda: peers.using("torch", in_torch))
 
 
-WORKLOADS = {
+STANDARD = {
     "lsq-activations": lambda dtype: workload(dtype, (32, 56, 56, 64), None),
-    "lsq-weights": lambda dtype: workload(dtype, (1024, 4096), -1),
+    "lsq-weights": lambda dtype: workload(dtype, (1024, 4096), 1),
 }
-SMALL = [lambda dtype: workload(dtype, (64, 8), None)]
+NEIGHBOURS = {
+    "lsq-first-axis": lambda dtype: workload(dtype, (4096, 1024), 0),
+    "lsq-3": lambda dtype: workload(dtype, (32, 224, 224, 3), 3),
+    "lsq-48": lambda dtype: workload(dtype, (32, 56, 56, 48), 3),
+    "lsq-nchw": lambda dtype: workload(dtype, (64, 96, 28, 28), 1),
+    "lsq-nchw-7": lambda dtype: workload(dtype, (128, 512, 7, 7), 1),
+    "lsq-short-rows": lambda dtype: workload(dtype, (65536, 3, 3), 0),
+}
+SWEEP = {"lsq": lambda dtype, size: workload(dtype, (scaled(100352, size), 64), None)}

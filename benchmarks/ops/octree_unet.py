@@ -1,6 +1,8 @@
 """A training step of the octree UNet, beside ocnn's with the same weights."""
 
 import functools
+import importlib.util
+import warnings
 from typing import Any
 
 import jax
@@ -8,72 +10,73 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from benchmarks import harness, peers
-from benchmarks.ops.octree import DEPTH, cloud, queries_of
+from benchmarks import peers, scans
+from benchmarks.scans import DEPTH
+from benchmarks.workload import Contestant, Missing, Peers, Role, Workload
 
 CLASSES = 8
 
 
-def _ocnn_steps(model: Any, points: np.ndarray, *arrays: np.ndarray) -> list[harness.Contestant]:
-    import torch
-
+def _in_ocnn(ocnn: Any, model: Any, points: np.ndarray, *arrays: np.ndarray) -> Peers:
+    """Gives `model` the weights of ocnn's."""
     from jax_ops.nnx import load_torch_state
 
-    theirs = peers.import_ocnn().models.UNet(arrays[0].shape[1], CLASSES, nempty=True)
+    torch, theirs = peers.load("torch"), ocnn.models.UNet(arrays[0].shape[1], CLASSES, nempty=True)
     load_torch_state(model, theirs.state_dict())
-    tree, (x, queries, labels) = peers.ocnn_octree([points], DEPTH), map(torch.tensor, arrays)
+    tree = peers.ocnn_octree([points], DEPTH, on=peers.device())
+    theirs, (x, queries, labels) = theirs.to(peers.device()), map(peers.tensor, arrays)
 
-    def step(method: str) -> tuple[np.ndarray, np.ndarray]:
+    def forward(method: str) -> Any:
         for layer in theirs.modules():
             if hasattr(layer, "explicit_gemm"):
                 layer.method = method
+        with warnings.catch_warnings(action="ignore"):  # torch's, about ocnn's sparse matrices.
+            return theirs(x, tree, DEPTH, queries.clone())  # It scales the points in place.
+
+    def step(method: str) -> tuple[np.ndarray, np.ndarray]:
         theirs.zero_grad()
-        logits = theirs(x, tree, DEPTH, queries.clone())  # It scales the points in place.
+        logits = forward(method)
         torch.nn.functional.cross_entropy(logits, labels).backward()
         squares = torch.stack([p.grad.square().sum() for p in theirs.parameters()])
-        return logits.detach().numpy(), squares.sum().sqrt().numpy()
+        return peers.to_numpy(logits), peers.to_numpy(squares.sum().sqrt())
 
-    return [
-        harness.Contestant(
-            f"ocnn, {m}", harness.Role.PEER, functools.partial(step, m), (), jit=False
-        )
-        for m in ("block_gemm", "explicit_gemm")
-    ]
+    peer = functools.partial(Contestant, forward=torch.no_grad()(forward), step=step, jit=False)
+    methods = ["block_gemm", "explicit_gemm"] + ["triton"] * (peers.device() == "cuda")
+    return [peer(f"ocnn, {method}", Role.PEER, [method]) for method in methods]
 
 
-def workload(dtype: str) -> harness.Workload:
+def workload(dtype: str) -> Workload:
     from flax import nnx  # Here, so that the other workloads run without it.
 
     from jax_ops.nnx import OctreeUNet
 
-    name, points = cloud()
-    tree, queries = jax_ops.build_octree(points, DEPTH), queries_of(points)
+    name, points = scans.load()
+    tree, queries = jax_ops.build_octree(points, DEPTH), scans.queries(points)
     x = np.asarray(tree.input_features("LP", nonempty=True))
     labels = np.random.default_rng(0).integers(CLASSES, size=len(queries))
     model = OctreeUNet(x.shape[1], CLASSES, nonempty=True, dtype=dtype, rngs=nnx.Rngs(0))
-    about = f"{name}, depth {DEPTH}, {len(x)} non-empty rows, {len(queries)} points"
-    rivals = []
-    if dtype != "float32" or jax.default_backend() != "cpu":
-        about += "; ocnn runs only in float32 on the CPU"
-    elif peers.import_ocnn():
-        rivals = _ocnn_steps(model, points, x, queries, labels)
-    else:
-        about += "; ocnn is missing (see `make peers`)"
 
-    def step(model: Any, x: jax.Array, tree: Any, queries: jax.Array, labels: jax.Array) -> Any:
+    def others() -> Peers:
+        if dtype != "float32":
+            return [Missing("ocnn", "its UNet is compared in float32 only")]
+        return peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, model, points, x, queries, labels))
+
+    def forward(model: Any, x: jax.Array, tree: Any, queries: jax.Array, _: Any) -> jax.Array:
+        return model(x, tree, DEPTH, queries)
+
+    def step(model: Any, *inputs: Any) -> Any:
         def loss(model: Any) -> tuple[jax.Array, jax.Array]:
-            logits = model(x, tree, DEPTH, queries)
-            return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, CLASSES)).sum(
-                1
-            ).mean(), logits
+            logits = forward(model, *inputs)
+            chosen = jax.nn.log_softmax(logits) * jax.nn.one_hot(inputs[-1], CLASSES)
+            return -chosen.sum(1).mean(), logits
 
         gradients, logits = nnx.grad(loss, has_aux=True)(model)
         return logits, jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
 
     arguments = model, *jax.device_put((x, tree, queries, labels))
-    ours = harness.Contestant("jax_ops", harness.Role.OURS, step, arguments)
-    return harness.Workload(about, [ours, *rivals])
+    ours = Contestant("jax_ops", Role.OURS, arguments, forward, step)
+    about = f"{name}, depth {DEPTH}, {len(x)} non-empty rows, {len(queries)} points"
+    return Workload(about, [ours], x.nbytes, peers=others)
 
 
-WORKLOADS = {"unet": workload}
-SMALL: list[Any] = []
+STANDARD = {"unet": workload} if importlib.util.find_spec("flax") else {}

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 import jax_ops
-from benchmarks import harness
+from benchmarks import peers
 from benchmarks.ops import group_norm
+from benchmarks.results import Work
+from benchmarks.workload import Peers, Workload, normal, scaled, training_steps
 
 
 def _plain(x: jax.Array, params: Any, by_channel: bool) -> jax.Array:
@@ -27,12 +30,45 @@ def _stacked(block: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return run
 
 
-def workload(
-    dtype: str, shape: tuple[int, ...], count: int, timed: bool = True
-) -> harness.Workload:
+def _in_torch(torch: Any, dy: jax.Array, x: jax.Array, blocks: Any) -> Peers:
+    leaves, structure = jax.tree.flatten(blocks)
+
+    def run(x: Any, *leaves: Any) -> Any:
+        for params in jax.tree.unflatten(structure, [leaf.to(x.dtype) for leaf in leaves]):
+            h = x
+            for norm, conv in ((params[f"norm{i}"], params[f"conv{i}"]) for i in (1, 2)):
+                h = torch.group_norm(
+                    h, group_norm.GROUPS, norm["scale"], norm["bias"], group_norm.EPSILON
+                )
+                h = torch.conv2d(torch.nn.functional.silu(h), conv["kernel"], conv["bias"], 1, 1)
+            x = x + h
+        return x
+
+    def parameter(leaf: jax.Array, last: bool) -> Any:
+        if leaf.ndim == 1:
+            return peers.tensor(leaf)
+        return peers.images(leaf.transpose(3, 0, 1, 2), last)
+
+    def in_our_layout(y: Any, dx: Any, *gradients: Any) -> list[np.ndarray]:
+        rest = (each.transpose(2, 3, 1, 0) if each.ndim == 4 else each for each in gradients)
+        return [np.moveaxis(y, 1, -1), np.moveaxis(dx, 1, -1), *rest]
+
+    return [
+        peers.torch_step(
+            f"torch, {'channels last' if last else 'NCHW'}",
+            run,
+            peers.images(dy, last),
+            [peers.images(x, last), *(parameter(leaf, last) for leaf in leaves)],
+            in_our_layout,
+        )
+        for last in (False, True)
+    ]
+
+
+def workload(dtype: str, shape: tuple[int, ...], count: int, timed: bool = True) -> Workload:
     channels = shape[-1]
-    vector = harness.normal(1, (channels,), "float32")
-    kernel = harness.normal(2, (3, 3, channels, channels), "float32") / (3 * channels**0.5)
+    vector = normal(1, (channels,), "float32")
+    kernel = normal(2, (3, 3, channels, channels), "float32") / (3 * channels**0.5)
     norm, conv = {"scale": vector, "bias": vector / 2}, {"kernel": kernel, "bias": vector / 4}
     params = {"norm1": norm, "conv1": conv, "norm2": norm, "conv2": conv}
     by_group, by_channel = (functools.partial(_plain, by_channel=flag) for flag in (False, True))
@@ -41,18 +77,29 @@ def workload(
         "by channel": by_channel,
         "by channel, checkpoint": jax.checkpoint(by_channel),
     }
-    steps = harness.training_steps(
+    steps = training_steps(
         _stacked(functools.partial(jax_ops.resblock, epsilon=group_norm.EPSILON)),
         {name: _stacked(block) for name, block in rivals.items()},
-        (harness.normal(0, shape, dtype), [params] * count),
+        (normal(0, shape, dtype), [params] * count),
     )
-    return harness.Workload(f"x {shape}, {count} block{'s' * (count > 1)}", steps, timed)
+    dy, (x, blocks), _ = steps[0].arguments
+    operations = count * 2 * 2 * 9 * x.size * channels
+    return Workload(
+        f"x {shape}, {count} block{'s' * (count > 1)}",
+        steps,
+        x.nbytes,
+        Work("FLOP", operations, 3 * operations),
+        lambda: peers.using("torch", lambda torch: _in_torch(torch, dy, x, blocks)),
+        timed,
+    )
 
 
-WORKLOADS = {
+STANDARD = {
     "resblock-unet": lambda dtype: workload(dtype, (2, 64, 64, 320), 1),
     "resblock-vae": lambda dtype: workload(dtype, (1, 256, 256, 128), 1),
     "resblock-memory-1": lambda dtype: workload(dtype, (1, 256, 256, 256), 1, timed=False),
     "resblock-memory-4": lambda dtype: workload(dtype, (1, 256, 256, 256), 4, timed=False),
 }
-SMALL = [lambda dtype: workload(dtype, (2, 4, 4, 64), 1)]
+SWEEP = {
+    "resblock": lambda dtype, size: workload(dtype, (1, *[scaled(64, size**0.5) + 1] * 2, 128), 1)
+}

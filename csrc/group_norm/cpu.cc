@@ -1,7 +1,8 @@
 // GroupNorm + SiLU on the CPU. Vectors run across all channels, whatever the groups, and a task is
-// a chunk of one sample's positions.
+// a chunk of one sample's positions. Narrow rows are joined into lines that fill whole vectors.
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <vector>
 
 #include "common/cpu/memory.h"
@@ -20,7 +21,8 @@ class Normaliser {
       : p_(problem),
         workers_(workers),
         members_(problem.members.size()),
-        chunk_rows_(std::clamp<int64_t>(32768 / problem.channels, 32, 256)),
+        joined_(RowsToJoin(problem)),
+        chunk_rows_(joined_ * std::clamp<int64_t>(32768 / (joined_ * problem.channels), 32, 256)),
         chunks_(CeilDiv(problem.positions, chunk_rows_)),
         pitch_(RoundUp(problem.channels, kLanes<A>)) {}
 
@@ -64,7 +66,7 @@ class Normaliser {
       channel.AddGradients(sums, x, dz);
       if constexpr (kKeepCotangent) at.Write(dz);
     });
-    Scratch<A> corrections(members_ * 2 * p_.channels);
+    corrections_.Reserve(members_ * 2 * p_.channels);
     ForSamples([&](int64_t sample, const Member& member, std::vector<Sums<double>>& totals) {
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
         const A* sums = Partials(sample, chunk);
@@ -75,31 +77,35 @@ class Normaliser {
       }
       for (int64_t group = 0; group < p_.groups; ++group) {
         FinishGradients(p_, member, totals.data(), WholeGroup(group),
-                        &corrections[sample * 2 * p_.channels]);
+                        &corrections_[sample * 2 * p_.channels]);
       }
     });
     Sweep<Work::kInputGradient>(0.5, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
-      const A* own = &corrections[at.chunk.sample * 2 * p_.channels];
       const auto channel = at.Constants();
       const auto x = at.Here(at.chunk.x);
       const auto dz =
           kKeepCotangent ? at.Here(at.chunk.out) : channel.Cotangent(x, at.Here(at.chunk.dy));
-      at.Write(channel.InputGradient(x, dz, {at.Shared(own), at.Shared(own + at.chunk.channels)}));
+      const auto [first, second] = at.chunk.corrections;
+      at.Write(channel.InputGradient(x, dz, {at.Shared(first), at.Shared(second)}));
     });
   }
 
  private:
   using A = Wide<T>;
 
+  static constexpr int kBand = 4;
+  static constexpr int64_t kWidestLine = 512;
+
+  // The arrays of A are as long as a line.
   struct Chunk {
-    int64_t sample, channels;
     const T *x, *dy;  // At its first row, as is `out`.
     T* out;
     Channel<const A*> constants;
     const A* pivots;
+    Sums<const A*> corrections;
   };
 
-  // kCount adjacent vectors in one row of a chunk.
+  // kCount adjacent vectors in one line of a chunk.
   template <int kCount, typename Lanes>
   struct Place {
     using B = Band<A, kCount>;
@@ -126,6 +132,10 @@ class Normaliser {
     }
   };
 
+  static int64_t RowsToJoin(const Problem& p) {
+    const int64_t width = std::min(std::lcm<int64_t>(p.channels, kBand * kLanes<A>), kWidestLine);
+    return std::max<int64_t>(std::min(width / p.channels, p.positions / 8), 1);
+  }
   int64_t RowsOf(int64_t chunk) const {
     return std::min(chunk_rows_, p_.positions - chunk * chunk_rows_);
   }
@@ -153,38 +163,64 @@ class Normaliser {
   void SweepChunk(int64_t task, const auto& visit) const {
     constexpr bool kSums = IsSum(kWork);
     const int64_t sample = task / chunks_, first = task % chunks_ * chunk_rows_;
-    const int64_t pitch = pitch_, rows = RowsOf(task % chunks_);
+    const int64_t channels = p_.channels, width = joined_ * channels, rows = RowsOf(task % chunks_);
     const Member member = p_.members[sample];
     A* partials = kSums ? Partials(sample, task % chunks_) : nullptr;
-    const Chunk chunk = {sample,
-                         p_.channels,
-                         p_.Row<T>(kX, member, first),
-                         p_.Row<T>(kDy, member, first),
-                         p_.Row<T>(kOut, member, first),
-                         ReadChannel<A>(p_, member, [](const A* row) { return row; }),
-                         kSums ? partials + 2 * pitch : nullptr};
-    if constexpr (kSums) std::fill_n(partials, 2 * pitch, A(0));
+    alignas(64) A room[5][kWidestLine];
+    int used = 0;
+    const auto as_line = [&](auto* row) -> decltype(row) {
+      if (joined_ == 1) return row;
+      for (int64_t c = 0; c < width; ++c)
+        room[used][c] = c < channels ? row[c] : room[used][c - channels];
+      return room[used++];
+    };
+    Chunk chunk = {};
+    chunk.x = p_.Row<T>(kX, member, first);
+    chunk.dy = p_.Row<T>(kDy, member, first);
+    chunk.out = p_.Row<T>(kOut, member, first);
     if constexpr (kWork == Work::kMoments) {
-      ForVectors<A>(chunk.channels, [&](int64_t c, auto lanes) {
-        const auto value = [&](int64_t row) {
-          return Load(chunk.x + row * chunk.channels + c, lanes);
-        };
-        Store(partials + 2 * pitch + c, Pivot(rows, value));
+      ForVectors<A>(channels, [&](int64_t c, auto lanes) {
+        const auto value = [&](int64_t row) { return Load(chunk.x + row * channels + c, lanes); };
+        Store(partials + 2 * pitch_ + c, Pivot(rows, value));
       });
+      chunk.pivots = as_line(partials + 2 * pitch_);
+    } else {
+      chunk.constants = ReadChannel<A>(p_, member, [&](const A* row) { return as_line(row); });
     }
+    if constexpr (kWork == Work::kInputGradient) {
+      const A* own = &corrections_[sample * 2 * channels];
+      chunk.corrections = {as_line(own), as_line(own + channels)};
+    }
+    Sums<A*> line_sums;
+    if constexpr (kSums) {
+      std::fill_n(partials, 2 * pitch_, A(0));
+      line_sums = {as_line(partials), as_line(partials + pitch_)};
+    }
+    SweepLines<kSums>(chunk, rows * channels, width, line_sums, visit);
+    for (int64_t start = 0; kSums && joined_ > 1 && start < width; start += channels) {
+      for (int64_t c = 0; c < channels; ++c) {
+        partials[c] += line_sums.first[start + c];
+        partials[pitch_ + c] += line_sums.second[start + c];
+      }
+    }
+  }
+
+  template <bool kSums>
+  static void SweepLines(const Chunk chunk, int64_t size, int64_t width, Sums<A*> totals,
+                         const auto& visit) {
     const auto step = [&](const auto at) JAX_OPS_INLINE_LAMBDA {
       Sums<typename decltype(at)::B> sums;
-      if constexpr (kSums) sums = {at.Shared(partials), at.Shared(partials + pitch)};
+      if constexpr (kSums) sums = {at.Shared(totals.first), at.Shared(totals.second)};
       visit(at, sums);
-      if constexpr (kSums) at.Put(partials, sums.first), at.Put(partials + pitch, sums.second);
+      if constexpr (kSums) at.Put(totals.first, sums.first), at.Put(totals.second, sums.second);
     };
-    constexpr int kBand = 4;
-    const int64_t whole = chunk.channels - chunk.channels % (kBand * kLanes<A>);
-    for (int64_t start = 0; start < rows * chunk.channels; start += chunk.channels) {
+    for (int64_t start = 0; start < size; start += width) {
+      const int64_t length = std::min(width, size - start);
+      const int64_t whole = length - length % (kBand * kLanes<A>);
       for (int64_t c = 0; c < whole; c += kBand * kLanes<A>) {
         step(Place<kBand, AllLanes>{chunk, start, c, {}});
       }
-      ForVectors<A>(chunk.channels - whole, [&](int64_t c, auto lanes) JAX_OPS_INLINE_LAMBDA {
+      ForVectors<A>(length - whole, [&](int64_t c, auto lanes) JAX_OPS_INLINE_LAMBDA {
         step(Place<1, decltype(lanes)>{chunk, start, whole + c, lanes});
       });
     }
@@ -204,8 +240,9 @@ class Normaliser {
 
   const Problem& p_;
   Workers& workers_;
-  const int64_t members_, chunk_rows_, chunks_, pitch_;
-  Scratch<A> partials_;  // (samples, chunks, 3, pitch): two sums, and the moments' pivot.
+  const int64_t members_, joined_, chunk_rows_, chunks_, pitch_;
+  Scratch<A> partials_;     // (samples, chunks, 3, pitch): two sums, and the moments' pivot.
+  Scratch<A> corrections_;  // (samples, 2, channels).
 };
 
 template <Pass kPass>

@@ -22,8 +22,12 @@
 #include <arm_neon.h>
 #endif
 
-#define JAX_OPS_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // Instrumenting the unrolled kernels would take minutes.
+#define JAX_OPS_INLINE_LAMBDA
+#else
 #define JAX_OPS_INLINE_LAMBDA __attribute__((always_inline))
+#endif
+#define JAX_OPS_INLINE inline JAX_OPS_INLINE_LAMBDA
 
 namespace jax_ops {
 

@@ -1,0 +1,36 @@
+"""Controls and measures the process's memory, where the C library and the system allow it."""
+
+import ctypes
+import pathlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+_LIBC = ctypes.CDLL(None)
+
+
+def keep_freed_memory() -> bool:
+    """Otherwise glibc unmaps each large result, and page faults are most of a run."""
+    mallopt = getattr(_LIBC, "mallopt", None)
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    settings = (trim_threshold, -1), (mmap_max, 0), (arena_max, 1)
+    return mallopt is not None and all(mallopt(*setting) for setting in settings)
+
+
+def peak_bytes(run: Callable[[], Any]) -> int | None:
+    """How far resident memory rises during a call, whichever library allocates it."""
+    try:
+        _LIBC.malloc_trim(0)
+        pathlib.Path("/proc/self/clear_refs").write_text("5")  # Lowers the high-water mark.
+        before = _high_water_mark()
+    except (AttributeError, OSError):
+        return None
+    result = run()
+    rise = _high_water_mark() - before
+    del result
+    return max(rise, 0)
+
+
+def _high_water_mark() -> int:
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])

@@ -1,0 +1,43 @@
+"""Finds the workloads of `benchmarks.ops`."""
+
+import dataclasses
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from types import ModuleType
+
+from benchmarks import ops
+from benchmarks.workload import Role, Workload
+
+SIZES = 1e-4, 1e-3, 1e-2, 0.1, 1, 10
+# The contestants that each suite has unless others are asked for.
+ROLES = {
+    "standard": set(Role),
+    "neighbours": set(Role) - {Role.COMPILED},
+    "sweep": {Role.OURS, Role.TWIN, Role.FLOOR},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    make: Callable[[str], Workload]  # Takes the dtype.
+    size: float | None = None
+
+
+def op_modules() -> list[ModuleType]:
+    names = (f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__))
+    return list(map(importlib.import_module, names))
+
+
+def entries(suite: str) -> list[Entry]:
+    tables = (getattr(module, suite.upper(), {}) for module in op_modules())
+    found = [item for table in tables for item in table.items()]
+    if suite != "sweep":
+        return [Entry(name, make) for name, make in found]
+    return [
+        Entry(name, functools.partial(make, size=size), size)
+        for name, make in found
+        for size in SIZES
+    ]

@@ -1,0 +1,186 @@
+"""The benchmark harness: what it checks, stores and reports. No test depends on a time."""
+
+import dataclasses
+import functools
+import json
+import operator
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import compare, heap, measure, peers, report, results, suites
+from benchmarks.ops import dropout, lsq, octree_conv, prroi
+from benchmarks.workload import Contestant, Disagreement, Role, Workload, training_steps
+from support import DATA, run_python
+
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
+
+STORED = DATA / "benchmark_format_1.json"
+SMALL = {e.name: e.make for e in suites.entries("sweep") if e.size == 1e-3} | {
+    "dropout-axis": lambda dtype: dropout.workload(dtype, (40, 3, 50), axis=(0, 2)),
+    "lsq-axis": lambda dtype: lsq.workload(dtype, (30, 5, 40), 1),
+    "octree-stride": lambda dtype: octree_conv.convolution(dtype, 4, stride=2, size=1e-3),
+    "prroi-nchw": lambda dtype: prroi.workload(dtype, (2, 4, 9, 12), 3, (2, 6), 2, "NCHW"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _one_run_a_round(monkeypatch):
+    monkeypatch.setattr(measure, "_ROUND_SECONDS", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype_name"),
+    [(name, "float32") for name in SMALL] + [(name, "bfloat16") for name in ("dropout", "lsq")],
+)
+@pytest.mark.filterwarnings("ignore:::spconv", "ignore:::torch")
+def test_rivals_and_peers_agree_with_the_ops(name, dtype_name):
+    found, missing = measure.measure(SMALL[name](dtype_name), 2, suites.ROLES["neighbours"])
+    assert found[0].role == "ours" and {len(each.forward) for each in found} == {2}
+    assert len(found) + len(missing) > 1
+    assert all(reason.startswith("not installed") for reason in missing.values())
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda x: x / 2, lambda x: x * np.nan, lambda x: x[::-1]],
+    ids=["half", "nan", "order"],
+)
+def test_a_rival_with_another_result_is_refused(wrong):
+    steps = training_steps(lambda x, implementation="": x, {"wrong": wrong}, [jnp.arange(8.0)])
+    with pytest.raises(Disagreement, match="wrong differs from jax_ops"):
+        measure.measure(Workload("", steps, 32), 1)
+
+
+def test_a_dropout_with_another_rate_or_a_second_mask_is_refused():
+    ours, _, rival, *_ = dropout.workload("float32", (100, 100)).contestants
+    y, dx = ours.step(*ours.arguments)
+    rival.check((y, dx), None)
+    half = dropout.workload("float32", (100, 100), rate=0.5).contestants[0]
+    for wrong in (half.step(*half.arguments), (y, rival.step(*rival.arguments)[1])):
+        with pytest.raises(Disagreement, match="it drops"):
+            rival.check(wrong, None)
+    with pytest.raises(Disagreement, match="is off by"):
+        rival.check((y * 0.9, dx * 0.9), None)
+
+
+def test_a_peer_that_is_absent_or_fails_is_shown_as_missing():
+    def others():
+        broken = Contestant("broken", Role.PEER, (), lambda: 1 / 0, jit=False)
+        return [*peers.using("no_such_library", list), broken]
+
+    ours = Contestant("jax_ops", Role.OURS, (1.0,), jnp.sin)
+    found = measure.measure(Workload("", [ours], 4, peers=others), 1)
+    text = report.table(results.Result("sine", "float32", "", 4, None, *found))
+    assert "no_such_library: missing: not installed" in text
+    assert "broken: missing: it fails with ZeroDivisionError" in text
+
+
+def test_the_peak_counts_memory_that_was_freed_again():
+    if (peak := heap.peak_bytes(lambda: np.ones(2**23).sum())) is None:
+        pytest.skip("needs Linux and glibc")
+    assert abs(peak - 2**26) < 2**23 and heap.peak_bytes(lambda: 0) < 2**23
+
+
+def test_a_run_is_stored_drawn_and_shown_again(tmp_path, capsys):
+    stored, chart = tmp_path / "run.json", tmp_path / "run.png"
+    arguments = "octree-b", "lsq-w", "--against=twin", "--against=floor", "--rounds=2"
+    arguments += "--device=cpu", "--dtype=float16", "--json", stored, "--chart", chart
+    printed = run_python("-m", "benchmarks", *arguments, JAX_OPS_DATA="").stdout
+    assert re.findall(r"^(\S+), float16: ", printed, re.M) == ["lsq-weights", "octree-build"]
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    run = results.load(stored)
+    assert run.machine["device"] == "CPU" and {"jax", "jax_ops"} <= run.libraries.keys()
+    ours, twin, floor = run.results[0].measurements
+    assert (ours.role, twin.role, floor.role) == ("ours", "twin", "floor")
+    assert len(ours.forward) == len(ours.step) == 2 and ours.saved >= 2 * 1024 * 4096
+    assert command.main(["--show", str(stored)]) == 0
+    assert capsys.readouterr().out == printed
+
+
+def test_format_1_opens_whole(tmp_path):
+    results.save(results.load(STORED), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(STORED.read_text())
+
+
+def made_up(*times, name="op", size=None):
+    found = [
+        results.Measurement(role, role, [each / 2 for each in seconds], list(seconds))
+        for role, seconds in zip(("ours", "plain", "plain", "floor"), times, strict=False)
+    ]
+    work = results.Work("B", 4_000_000, 8_000_000)
+    return results.Result(name, "float32", "", 1000, work, found, {}, size)
+
+
+def test_rates_and_ratios_come_from_medians_and_the_best_rival():
+    result = made_up([0.001, 0.002, 0.009], [0.010], [0.006], [0.001])
+    assert report.table(result).splitlines()[3].split()[3:] == ["2.00", "+-200%", "1.00", "4.00"]
+    assert report.summary([result]).split()[-4:] == ["op", "2.00", "3.00", "2.00"]
+
+
+def test_a_sweep_is_drawn(tmp_path):
+    sweep = [made_up([size], [3 * size], size=size) for size in (0.1, 1)]
+    results.save(results.Run("", {}, {}, sweep), tmp_path / "run.json")
+    command.main(["--show", f"{tmp_path}/run.json", "--chart", f"{tmp_path}/run.svg"])
+    assert "Bytes of input" in (tmp_path / "run.svg").read_text()
+
+
+def test_a_comparison_names_what_changed():
+    before = {"a": [1, 2], "b": [1, 2], "c": [3, 4], "d": [1], "e": [1]}
+    after = {"a": [3, 4], "b": [2, 3], "c": [1, 2], "d": [9], "f": [1]}
+    old, new = ([made_up(t, name=name) for name, t in run.items()] for run in (before, after))
+    new[3] = dataclasses.replace(new[3], description="another scan")
+    runs = results.Run("", {}, {"jax": "1"}, old), results.Run("", {}, {"jax": "2"}, new)
+    versions, _, *rows = compare.compare(*runs).splitlines()
+    assert versions == "jax: 1 -> 2" and " 2.33 " in rows[0]
+    assert [row.split("  ")[-1].strip() for row in rows] == [
+        "SLOWER",
+        "within the spread",
+        "faster",
+        "not the same input",
+        "only in the old",
+        "only in the new",
+    ]
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        command.main(list(map(str, arguments)))
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (["format"], 2, "its format is 2, and this release reads 1"),
+        (["results"], {}, "run.results must be of type list"),
+        (["results", 0], {}, "run.results[0] has no name"),
+        (["results", 0, "measurements", 0, "step"], ["1"], "step[0] must be of type float"),
+        (["results", 0, "measurements", 0, "step"], [0], "step[0] must be positive and finite"),
+    ],
+)
+def test_a_damaged_file_is_refused(place, value, message, tmp_path, capsys):
+    stored = json.loads(STORED.read_text())
+    functools.reduce(operator.getitem, place[:-1], stored)[place[-1]] = value
+    (tmp_path / "bad.json").write_text(json.dumps(stored))
+    error = refusal(capsys, "--compare", STORED, tmp_path / "bad.json")
+    assert "bad.json" in error and message in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "no workload starts with 'nothing'"),
+        (["--rounds=0"], "--rounds must be at least 1"),
+        (["--json", "no/such/folder.json"], "cannot write no/such/folder.json"),
+        (["--chart", "chart.txt"], "--chart must end in"),
+        (["--show", "absent.json"], "cannot read absent.json"),
+        (["--show", __file__], "as benchmark results"),
+        (["--show", STORED, "lsq"], "take no names"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_run(arguments, message, capsys):
+    assert message in refusal(capsys, *arguments)
