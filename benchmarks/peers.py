@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import logging
 import sys
 import types
 import warnings
@@ -26,6 +27,8 @@ def load(name: str) -> Any:
         sys.modules.update({"torchvision": stand_in, "torchvision.models": stand_in})
     with warnings.catch_warnings(action="ignore"):
         module = importlib.import_module("spconv.pytorch" if name == "spconv" else name)
+    if name == "spconv":  # Each process would log that it calls a function with a vague name.
+        logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     if name == "spconv" and device() == "cpu":  # Its backward pass asks for a CUDA stream.
         module.ops.get_current_stream = lambda: 0
     return module

@@ -279,32 +279,8 @@ class Contract(ShardingContract):
 
     @pytest.mark.numerics
     def test_handlers_refuse_mismatched_buffers(self, case, rng, monkeypatch):
-        """Each real call is made again directly, with one buffer changed."""
-        calls, bind = {}, custom_call._custom_call_p.bind
-
-        def record(*operands, target, results, attributes, **rest):
-            types = [(x.shape, x.dtype) for x in operands]
-            calls[target] = types + list(results), len(operands), dict(attributes)
-            return bind(*operands, target=target, results=results, attributes=attributes, **rest)
-
-        monkeypatch.setattr(custom_call._custom_call_p, "bind", record)
-        jax.jit(case.with_gradients(case.function("ffi"))).lower(*case.sample(rng)[0])
-        assert calls
-        for target, (types, operands, attributes) in calls.items():
-            (kernel,) = kernel_calls(f"custom_call @{target}")
-            assert handler_accepts(target, types, operands, attributes)
-            accepted = set()
-            for index, (shape, dtype) in enumerate(types):
-                if dtype == np.uint8:  # Scratch, which may have any size that is enough.
-                    continue
-                changes = {"rank": ((*shape, 2), dtype), "dtype": (shape, np.dtype(np.uint8))}
-                for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 1):
-                    changes[axis] = tuple(shape - np.eye(len(shape), dtype=int)[axis]), dtype
-                for name, changed in changes.items():
-                    others = [*types[:index], changed, *types[index + 1 :]]
-                    if handler_accepts(target, others, operands, attributes):
-                        accepted.add((index, name))
-            assert accepted <= case.free_axes.get(kernel, set()), (kernel, types)
+        step = case.with_gradients(case.function("ffi"))
+        assert_mismatches_are_refused(step, case.sample(rng)[0], case.free_axes, monkeypatch)
 
     def test_export_round_trip(self, case, rng):
         inputs, expected = case.sample(rng)
@@ -332,6 +308,35 @@ class Contract(ShardingContract):
         assert kernel_calls(lower("auto")) == []
         with pytest.raises(ValueError, match="implementation must be 'auto' or 'xla' on tpu"):
             lower("ffi")
+
+
+def assert_mismatches_are_refused(function, arguments, free_axes, monkeypatch):
+    """Each real call is made again directly, with one buffer changed."""
+    calls, bind = {}, custom_call._custom_call_p.bind
+
+    def record(*operands, target, results, attributes, **rest):
+        types = [(x.shape, x.dtype) for x in operands]
+        calls[target] = types + list(results), len(operands), dict(attributes)
+        return bind(*operands, target=target, results=results, attributes=attributes, **rest)
+
+    monkeypatch.setattr(custom_call._custom_call_p, "bind", record)
+    jax.jit(function).lower(*arguments)
+    assert calls
+    for target, (types, operands, attributes) in calls.items():
+        (kernel,) = kernel_calls(f"custom_call @{target}")
+        assert handler_accepts(target, types, operands, attributes)
+        accepted = set()
+        for index, (shape, dtype) in enumerate(types):
+            if dtype == np.uint8:  # Scratch, which may have any size that is enough.
+                continue
+            changes = {"rank": ((*shape, 2), dtype), "dtype": (shape, np.dtype(np.uint8))}
+            for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 1):
+                changes[axis] = tuple(shape - np.eye(len(shape), dtype=int)[axis]), dtype
+            for name, changed in changes.items():
+                others = [*types[:index], changed, *types[index + 1 :]]
+                if handler_accepts(target, others, operands, attributes):
+                    accepted.add((index, name))
+        assert accepted <= free_axes.get(kernel, set()), (kernel, types)
 
 
 def handler_accepts(target, types, operands, attributes):

@@ -83,6 +83,7 @@ class TestContract(Contract):
         "one-wide-group": make_case((2, 11, 2091), 1),
         "many-chunks": make_case((1, 9001, 40), 4),
         "many-samples": make_case((70, 5, 33), 3, epsilon=1e-12),
+        "narrow-rows": make_case((17, 1201, 3), 1),
         "no-samples": make_case((0, 5, 6), 2),
         "no-positions": make_case((2, 0, 6), 2),
         "no-channels": make_case((2, 5, 0), 2),

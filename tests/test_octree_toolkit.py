@@ -11,7 +11,9 @@ import pytest
 from test_octree import assert_same_tree
 from test_octree_conv import PADDED, TREE, clouds, table_from_cells
 
+from contract import assert_mismatches_are_refused
 from jax_ops import build_octree, octree
+from jax_ops.octree._blend import blend
 from sharding import collectives, mesh_of
 from support import (
     assert_close,
@@ -314,6 +316,17 @@ def test_changing_the_capacity_is_building_again(depth):
     assert_same_tree(jax.device_put(build(3, capacity)).with_capacity(None), build(3))
     with pytest.raises(octree.CapacityError, match=r"^Octree.with_capacity: depth 0 needs 3"):
         build(3).with_capacity(octree.plan_capacity([build(1)]))
+
+
+def test_the_blends_handlers_refuse_mismatched_buffers(monkeypatch):
+    def step(dy, x, weights, table):
+        return value_and_vjp(lambda x: blend(x, weights, table, "ffi"), dy, x)
+
+    floats = (np.ones(shape, np.float32) for shape in [(5, 3), (7, 3), (5, 4)])
+    free_axes = {"blend_forward": {(0, -2)}, "blend_transposed": {(3, -2)}}  # The rows of x.
+    assert_mismatches_are_refused(
+        step, (*floats, np.ones((5, 4), np.int32)), free_axes, monkeypatch
+    )
 
 
 def test_padding_points():

@@ -1,7 +1,7 @@
 // Dropout on the CPU. The same kernel serves the backward pass.
 #include <algorithm>
 
-#include "common/cpu/memory.h"
+#include "common/cpu/streaming.h"
 #include "common/cpu/workers.h"
 #include "common/registry.h"
 #include "dropout/philox.h"
@@ -114,14 +114,15 @@ void Apply(Call& call, Workers& workers) {
   const Problem problem = Parse(call, false);
   WithFloatType(problem.dtype, [&]<typename T>() {
     using A = Wide<T>;
+    const bool stream = OutgrowsCache(problem.runs.size() * problem.run_length * sizeof(T));
     const auto apply = [&](const auto& offsets, int64_t start, int count, const uint16_t* draws) {
       const A rate = static_cast<const A*>(problem.rate)[offsets[kRate]];
       const Effect<A> effect = EffectOf(rate, problem.upscale);
       const T* x = static_cast<const T*>(problem.x) + offsets[kX] + start;
-      T* y = static_cast<T*>(problem.out) + offsets[kOut] + start;
+      const Output<T> y(static_cast<T*>(problem.out) + offsets[kOut] + start, stream);
       ForVectors<A>(count, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
         const auto dropped = LoadDraws<A>(draws + at) < IntLike<A>(effect.threshold);
-        Store(y + at, dropped ? Vec<A>{} : Load(x + at, lanes) * effect.factor, lanes);
+        y.Put(at, dropped ? Vec<A>{} : Load(x + at, lanes) * effect.factor, lanes);
       });
     };
     ForStretches(problem, workers, apply);

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "common/cpu/memory.h"
 #include "common/cpu/scratch.h"
+#include "common/cpu/streaming.h"
 #include "common/registry.h"
 #include "group_norm/cpu_band.h"
 #include "group_norm/mathematics.h"
@@ -17,14 +17,30 @@ namespace {
 template <typename T>
 class Normaliser {
  public:
-  Normaliser(const Problem& problem, Workers& workers)
+  // For `samples` samples from `first` on.
+  Normaliser(const Problem& problem, int64_t first, int64_t samples, Workers& workers)
       : p_(problem),
         workers_(workers),
-        members_(problem.members.size()),
+        first_(first),
+        members_(samples),
         joined_(RowsToJoin(problem)),
         chunk_rows_(joined_ * std::clamp<int64_t>(32768 / (joined_ * problem.channels), 32, 256)),
         chunks_(CeilDiv(problem.positions, chunk_rows_)),
-        pitch_(RoundUp(problem.channels, kLanes<A>)) {}
+        pitch_(RoundUp(problem.channels, kLanes<A>)),
+        uncached_(OutgrowsCache(samples * problem.positions * problem.channels * sizeof(T))) {}
+
+  template <Pass kPass>
+  void Run() {
+    if constexpr (kPass == Pass::kForward) Measure();
+    if constexpr (kPass == Pass::kBackward) {
+      Differentiate();
+    } else {
+      Apply();
+    }
+  }
+
+ private:
+  using A = Wide<T>;
 
   void Measure() {
     partials_.Reserve(members_ * chunks_ * 3 * pitch_);
@@ -57,14 +73,15 @@ class Normaliser {
   }
 
   void Differentiate() {
-    // dx can hold dz between the sweeps, which saves a sigmoid, unless that would round it.
-    constexpr bool kKeepCotangent = std::is_same_v<T, A>;
+    // dx can hold dz between the sweeps, which saves a sigmoid, unless that would round it or
+    // send it to memory and back.
+    const bool keep_dz = std::is_same_v<T, A> && !uncached_;
     partials_.Reserve(members_ * chunks_ * 3 * pitch_);
     Sweep<Work::kGradientSums>(0.5, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
       const auto channel = at.Constants();
       const auto x = at.Here(at.chunk.x), dz = channel.Cotangent(x, at.Here(at.chunk.dy));
       channel.AddGradients(sums, x, dz);
-      if constexpr (kKeepCotangent) at.Write(dz);
+      if (keep_dz) at.Write(dz);
     });
     corrections_.Reserve(members_ * 2 * p_.channels);
     ForSamples([&](int64_t sample, const Member& member, std::vector<Sums<double>>& totals) {
@@ -83,15 +100,11 @@ class Normaliser {
     Sweep<Work::kInputGradient>(0.5, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
       const auto channel = at.Constants();
       const auto x = at.Here(at.chunk.x);
-      const auto dz =
-          kKeepCotangent ? at.Here(at.chunk.out) : channel.Cotangent(x, at.Here(at.chunk.dy));
+      const auto dz = keep_dz ? at.Here(at.chunk.out) : channel.Cotangent(x, at.Here(at.chunk.dy));
       const auto [first, second] = at.chunk.corrections;
       at.Write(channel.InputGradient(x, dz, {at.Shared(first), at.Shared(second)}));
     });
   }
-
- private:
-  using A = Wide<T>;
 
   static constexpr int kBand = 4;
   static constexpr int64_t kWidestLine = 512;
@@ -100,6 +113,7 @@ class Normaliser {
   struct Chunk {
     const T *x, *dy;  // At its first row, as is `out`.
     T* out;
+    bool stream;
     Channel<const A*> constants;
     const A* pivots;
     Sums<const A*> corrections;
@@ -111,6 +125,7 @@ class Normaliser {
     using B = Band<A, kCount>;
 
     const Chunk& chunk;
+    const Output<T>& line;
     int64_t row_start, channel;
     Lanes lanes;
 
@@ -124,7 +139,11 @@ class Normaliser {
         Store(row + channel + v * kLanes<A>, band.vectors[v], lanes);
       });
     }
-    JAX_OPS_INLINE void Write(const B& band) const { Put(chunk.out + row_start, band); }
+    JAX_OPS_INLINE void Write(const B& band) const {
+      Unroll<kCount>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+        line.Put(channel + v * kLanes<A>, band.vectors[v], lanes);
+      });
+    }
 
     JAX_OPS_INLINE Channel<B> Constants() const {
       const auto& [centre, gain, bias] = chunk.constants;
@@ -164,7 +183,7 @@ class Normaliser {
     constexpr bool kSums = IsSum(kWork);
     const int64_t sample = task / chunks_, first = task % chunks_ * chunk_rows_;
     const int64_t channels = p_.channels, width = joined_ * channels, rows = RowsOf(task % chunks_);
-    const Member member = p_.members[sample];
+    const Member member = p_.members[first_ + sample];
     A* partials = kSums ? Partials(sample, task % chunks_) : nullptr;
     alignas(64) A room[5][kWidestLine];
     int used = 0;
@@ -178,6 +197,7 @@ class Normaliser {
     chunk.x = p_.Row<T>(kX, member, first);
     chunk.dy = p_.Row<T>(kDy, member, first);
     chunk.out = p_.Row<T>(kOut, member, first);
+    chunk.stream = uncached_ && width % kLanes<A> == 0;
     if constexpr (kWork == Work::kMoments) {
       ForVectors<A>(channels, [&](int64_t c, auto lanes) {
         const auto value = [&](int64_t row) { return Load(chunk.x + row * channels + c, lanes); };
@@ -215,13 +235,14 @@ class Normaliser {
       if constexpr (kSums) at.Put(totals.first, sums.first), at.Put(totals.second, sums.second);
     };
     for (int64_t start = 0; start < size; start += width) {
+      const Output<T> line(chunk.out + start, chunk.stream);
       const int64_t length = std::min(width, size - start);
       const int64_t whole = length - length % (kBand * kLanes<A>);
       for (int64_t c = 0; c < whole; c += kBand * kLanes<A>) {
-        step(Place<kBand, AllLanes>{chunk, start, c, {}});
+        step(Place<kBand, AllLanes>{chunk, line, start, c, {}});
       }
       ForVectors<A>(length - whole, [&](int64_t c, auto lanes) JAX_OPS_INLINE_LAMBDA {
-        step(Place<1, decltype(lanes)>{chunk, start, whole + c, lanes});
+        step(Place<1, decltype(lanes)>{chunk, line, start, whole + c, lanes});
       });
     }
   }
@@ -233,14 +254,15 @@ class Normaliser {
                          std::vector<Sums<double>> totals;
                          for (int64_t sample = begin; sample < end; ++sample) {
                            totals.assign(p_.channels, {});
-                           finish(sample, p_.members[sample], totals);
+                           finish(sample, p_.members[first_ + sample], totals);
                          }
                        });
   }
 
   const Problem& p_;
   Workers& workers_;
-  const int64_t members_, joined_, chunk_rows_, chunks_, pitch_;
+  const int64_t first_, members_, joined_, chunk_rows_, chunks_, pitch_;
+  const bool uncached_;
   Scratch<A> partials_;     // (samples, chunks, 3, pitch): two sums, and the moments' pivot.
   Scratch<A> corrections_;  // (samples, 2, channels).
 };
@@ -254,13 +276,16 @@ void Run(Call& call, Workers& workers) {
       std::fill_n(data, size, 0);
       return;
     }
-    Normaliser<T> normaliser(p, workers);
-    if constexpr (kPass == Pass::kForward) normaliser.Measure();
-    if constexpr (kPass == Pass::kBackward) {
-      normaliser.Differentiate();
-    } else {
-      normaliser.Apply();
+    const int64_t samples = p.members.size(), size = p.positions * p.channels;
+    if (samples < 4 * workers.count() || OutgrowsCache(workers.count() * size * sizeof(T))) {
+      return Normaliser<T>(p, 0, samples, workers).template Run<kPass>();
     }
+    // With enough samples, a worker takes whole ones, and its second sweep finds them cached.
+    workers.ForRanges(samples, 0.7 * size + 20.0 * p.channels,
+                      [&](int64_t begin, int64_t end, int) {
+                        Workers alone(1, {});
+                        Normaliser<T>(p, begin, end - begin, alone).template Run<kPass>();
+                      });
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/cpu/memory.h"
 #include "common/cpu/scratch.h"
+#include "common/cpu/streaming.h"
 #include "common/cpu/workers.h"
 #include "common/registry.h"
 #include "lsq/quantiser.h"
@@ -24,7 +25,12 @@ class Pass {
 
   void Run() {
     const Problem& p = problem_;
-    if (p.members.size() * p.outer * p.channels * p.inner > 0) {
+    if (const int64_t size = p.members.size() * p.outer * p.channels * p.inner) {
+      // Stretches that ended within vectors would mix both kinds of store in one cache line.
+      const int64_t stretch = p.HasLongRuns() ? p.inner : p.channels * p.inner;
+      const bool suits =
+          stretch % kLanes<A> == 0 || stretch == size || (!p.HasLongRuns() && stretch < kNarrowest);
+      stream_ = suits && OutgrowsCache(size * sizeof(T));
       p.HasLongRuns() ? ByRuns() : ByColumns();
     }
     std::copy(totals_.begin(), totals_.end(), static_cast<A*>(p.sums));
@@ -34,17 +40,19 @@ class Pass {
   using A = Wide<T>;
   using V = Vec<A>;
 
+  static constexpr int64_t kNarrowest = 256;  // Narrower rows are joined.
+
   // A contiguous stretch of x, and of what goes with it.
   struct Stretch {
     Quantiser<kConvention, V> quantiser;
     const T *x, *dy;
-    T* out;
+    Output<T> out;
 
     JAX_OPS_INLINE void Step(int64_t at, auto lanes, V scale, V zero_point, V& scale_sum,
                              V& zero_point_sum) const {
       const V cotangent = kBackward ? Load(dy + at, lanes) : V{};
       const Terms<V> terms = quantiser(Load(x + at, lanes), scale, zero_point, cotangent);
-      Store(out + at, kBackward ? terms.dx : terms.y, lanes);
+      out.Put(at, kBackward ? terms.dx : terms.y, lanes);
       scale_sum += KeepLanes(terms.scale_term, lanes);  // Spare lanes hold 0 / 0 if scale is 0.
       zero_point_sum += terms.zero_point_term;
     }
@@ -54,7 +62,7 @@ class Pass {
     return {{Splat(A(problem_.low)), Splat(A(problem_.high)), problem_.codes},
             static_cast<const T*>(problem_.x) + member[kX] + element,
             static_cast<const T*>(problem_.dy) + member[kDy] + element,
-            static_cast<T*>(problem_.out) + member[kOut] + element};
+            {static_cast<T*>(problem_.out) + member[kOut] + element, stream_}};
   }
 
   int64_t Place(Buffer buffer, const Offsets<kBuffers>& member, int64_t channel) const {
@@ -120,7 +128,7 @@ class Pass {
 
   // Vectorises across channels: a member is a matrix whose columns each have their own parameters.
   void ByColumns() {
-    constexpr int64_t kTileRows = 64, kTileColumns = 4096, kNarrowest = 256;
+    constexpr int64_t kTileRows = 64, kTileColumns = 4096;
     const Problem& p = problem_;
     // Narrow rows are joined into wider ones that are a whole number of vectors.
     const int64_t period = p.channels * p.inner, size = p.outer * period;
@@ -188,6 +196,7 @@ class Pass {
   const Problem& problem_;
   Workers& workers_;
   std::vector<double> totals_;
+  bool stream_ = false;
 };
 
 template <bool kBackward>

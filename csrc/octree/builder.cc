@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 namespace jax_ops::octree {
 namespace {
@@ -55,24 +56,16 @@ Builder::Builder(std::span<const float> points, std::span<const int32_t> batch_i
   Require(1 <= depth && depth <= 16 && 0 <= full_depth && full_depth <= depth, "bad depths");
   Require(0 <= batch_size && batch_size <= 32768, "bad batch size");
   Require(points.size() == 3 * batch_id.size(), "points and batch ids differ in number");
-  points_.reserve(batch_id.size());
-  for (size_t index = 0; index < batch_id.size(); ++index) {
-    const int32_t cloud = batch_id[index];
-    Require(0 <= cloud && cloud < batch_size, "a batch id is outside the batch");
-    const float* point = &points[3 * index];
-    const uint64_t cell =
-        Spread(Cell(point[0])) << 2 | Spread(Cell(point[1])) << 1 | Spread(Cell(point[2]));
-    points_.push_back({uint64_t(cloud) << 3 * depth | cell, int64_t(index)});
-  }
+  FindRuns(batch_id);
   int batch_bits = 0;
   while ((1 << batch_bits) < batch_size) ++batch_bits;
-  SortPoints(3 * depth + batch_bits);
+  SortRuns(3 * depth + batch_bits);
 
   occupied_.resize(depth + 1);
   const auto add = [](std::vector<uint64_t>& keys, uint64_t key) {
     if (keys.empty() || keys.back() != key) keys.push_back(key);
   };
-  for (const Point& point : points_) add(occupied_[depth], point.key);
+  for (const Run& run : runs_) add(occupied_[depth], run.key);
   for (int level = depth; level > full_depth; --level) {
     for (uint64_t key : occupied_[level]) add(occupied_[level - 1], key >> 3);
   }
@@ -88,18 +81,44 @@ uint32_t Builder::Cell(float coordinate) const {
   return int32_t(std::min(scaled > 0 ? scaled : 0, last));
 }
 
+void Builder::FindRuns(std::span<const int32_t> batch_id) {
+  constexpr size_t kBlockPoints = 256;
+  runs_.reserve(batch_id.size());
+  for (size_t first = 0; first < batch_id.size(); first += kBlockPoints) {
+    const size_t count = std::min(kBlockPoints, batch_id.size() - first);
+    uint32_t cells[3 * kBlockPoints];
+    for (size_t at = 0; at < 3 * count; ++at) cells[at] = Cell(coordinates_[3 * first + at]);
+    uint64_t keys[kBlockPoints], previous = UINT64_MAX;
+    size_t starts[kBlockPoints + 1], found = 0;
+    for (size_t at = 0; at < count; ++at) {
+      const int32_t cloud = batch_id[first + at];
+      Require(0 <= cloud && cloud < batch_size_, "a batch id is outside the batch");
+      const uint32_t* cell = &cells[3 * at];
+      const uint64_t key = uint64_t(cloud) << 3 * depth_ | Spread(cell[0]) << 2 |
+                           Spread(cell[1]) << 1 | Spread(cell[2]);
+      keys[found] = key;
+      starts[found] = at;
+      found += key != std::exchange(previous, key);  // Too random for a branch.
+    }
+    starts[found] = count;
+    for (size_t run = 0; run < found; ++run) {
+      runs_.push_back({keys[run], starts[run + 1] - starts[run], first + starts[run]});
+    }
+  }
+}
+
 // A stable radix sort, so that a leaf's points are summed in their given order.
-void Builder::SortPoints(int key_bits) {
+void Builder::SortRuns(int key_bits) {
   const int passes = (key_bits + 11) / 12, digit_bits = (key_bits + passes - 1) / passes;
   const uint64_t mask = (1 << digit_bits) - 1;
-  std::vector<Point> sorted(points_.size());
+  std::vector<Run> sorted(runs_.size());
   std::vector<size_t> starts;
   for (int shift = 0; shift < key_bits; shift += digit_bits) {
     starts.assign(mask + 1, 0);
-    for (const Point& point : points_) ++starts[point.key >> shift & mask];
+    for (const Run& run : runs_) ++starts[run.key >> shift & mask];
     std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), size_t{0});
-    for (const Point& point : points_) sorted[starts[point.key >> shift & mask]++] = point;
-    points_.swap(sorted);
+    for (const Run& run : runs_) sorted[starts[run.key >> shift & mask]++] = run;
+    runs_.swap(sorted);
   }
 }
 
@@ -190,20 +209,19 @@ void Builder::FillNonemptyNeighbors(int depth, const Level& level) const {
 }
 
 // Sums value(point, channel) over each leaf, and divides by finish(sums, count).
-template <typename Value, typename Finish>
-void Builder::ReduceLeaves(int64_t channels, Value value, Finish finish,
-                           std::span<float> out) const {
-  Require(std::ssize(out) >= NonemptyNodes(depth_) * channels, "too few rows for the leaves");
-  std::vector<double> sums(channels);
+template <typename Totals, typename Value, typename Finish>
+void Builder::ReduceLeaves(Totals sums, Value value, Finish finish, std::span<float> out) const {
+  Require(out.size() >= NonemptyNodes(depth_) * sums.size(), "too few rows for the leaves");
   auto next = out.begin();
-  for (size_t begin = 0, end = 0; begin < points_.size(); begin = end) {
-    while (end < points_.size() && points_[end].key == points_[begin].key) ++end;
-    for (int64_t channel = 0; channel < channels; ++channel) {
-      double sum = 0;
-      for (size_t at = begin; at < end; ++at) sum += value(points_[at].index, channel);
-      sums[channel] = sum;
+  for (auto run = runs_.begin(); run != runs_.end();) {
+    std::ranges::fill(sums, 0);
+    size_t count = 0;
+    for (const uint64_t key = run->key; run != runs_.end() && run->key == key; ++run) {
+      for (size_t point = run->first, end = point + run->count; point < end; ++point, ++count) {
+        for (size_t at = 0; at < sums.size(); ++at) sums[at] += value(point, at);
+      }
     }
-    const double divisor = finish(sums, end - begin);
+    const double divisor = finish(sums, count);
     for (double sum : sums) *next++ = sum / divisor;
   }
   std::fill(next, out.end(), 0);
@@ -214,12 +232,14 @@ void Builder::MeanOffsets(std::span<float> out) const {
     const float coordinate = coordinates_[3 * point + axis];
     return double{Scaled(coordinate)} - Cell(coordinate) - 0.5;
   };
-  ReduceLeaves(3, offset, [](const auto&, size_t count) { return double(count); }, out);
+  const auto divisor = [](const auto&, size_t count) { return double(count); };
+  ReduceLeaves(std::array<double, 3>(), offset, divisor, out);
 }
 
 void Builder::MeanValues(std::span<const float> values, int64_t channels, bool normalise,
                          std::span<float> out) const {
-  Require(values.size() == points_.size() * channels, "values and points differ in number");
+  Require(values.size() == coordinates_.size() / 3 * channels,
+          "values and points differ in number");
   const auto value = [&](int64_t point, int64_t channel) {
     return values[point * channels + channel];
   };
@@ -228,7 +248,7 @@ void Builder::MeanValues(std::span<const float> values, int64_t channels, bool n
     return std::max(std::sqrt(std::inner_product(sums.begin(), sums.end(), sums.begin(), 0.0)),
                     1e-12);
   };
-  ReduceLeaves(channels, value, divisor, out);
+  ReduceLeaves(std::vector<double>(channels), value, divisor, out);
 }
 
 }  // namespace jax_ops::octree

@@ -37,23 +37,25 @@ class Builder {
                   std::span<float> out) const;
 
  private:
-  struct Point {
+  // Consecutive points in one cell. A scanner records neighbours together, so this saves sorting.
+  struct Run {
     uint64_t key;  // The batch id, followed at once by the cell's interleaved bits.
-    int64_t index;
+    uint64_t count : 16, first : 48;
   };
 
   float Scaled(float coordinate) const;
   uint32_t Cell(float coordinate) const;
-  void SortPoints(int key_bits);
+  void FindRuns(std::span<const int32_t> batch_id);
+  void SortRuns(int key_bits);
   void FillChildren(int depth, const Level& level) const;
   void FillFromParents(int depth, const Level& level, const Level& parent) const;
   void FillNonemptyNeighbors(int depth, const Level& level) const;
-  template <typename Value, typename Finish>
-  void ReduceLeaves(int64_t channels, Value value, Finish finish, std::span<float> out) const;
+  template <typename Totals, typename Value, typename Finish>
+  void ReduceLeaves(Totals sums, Value value, Finish finish, std::span<float> out) const;
 
   std::span<const float> coordinates_;
   int depth_, full_depth_, batch_size_;
-  std::vector<Point> points_;                    // In key order.
+  std::vector<Run> runs_;                        // In key order.
   std::vector<std::vector<uint64_t>> occupied_;  // By depth, the keys that contain points.
 };
 

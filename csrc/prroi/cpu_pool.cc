@@ -117,9 +117,10 @@ class Reader {
   void ChannelsLast(auto&& visit) {
     const int64_t channels = problem_.channels, items = tables.regular().size() * parts;
     if (items == 0) return;
+    const auto boxes = InReadingOrder();
     workers_.ForRanges(items, tables.Cost(channels) / items, [&](int64_t begin, int64_t end, int) {
       for (int64_t item = begin; item < end; ++item) {
-        const BoxTable<A>& table = *tables.regular()[item / parts];
+        const BoxTable<A>& table = *boxes[item / parts];
         const int64_t part = item % parts;
         visit(Map<T>{static_cast<const T*>(problem_.x), table.offsets[kX] + part * part_channels,
                      problem_.width * channels, channels, ChannelsOf(part)},
@@ -149,6 +150,15 @@ class Reader {
 
   int64_t ChannelsOf(int64_t part) const {
     return std::min(part_channels, problem_.channels - part * part_channels);
+  }
+
+  // By strips of an image, so that a box finds cached what the one before it has read.
+  std::vector<const BoxTable<A>*> InReadingOrder() const {
+    std::vector<const BoxTable<A>*> boxes(tables.regular().begin(), tables.regular().end());
+    std::ranges::sort(boxes, {}, [](const BoxTable<A>* box) {
+      return std::array{box->image, (box->down.first + box->down.end) / 24, box->across.first};
+    });
+    return boxes;
   }
 
   // The boxes of an image share a slab, unless the workers would then have too few tasks.

@@ -2,6 +2,7 @@
 // boxes in order, so each pixel leaves the cache once and no two threads add to it.
 #include <vector>
 
+#include "common/cpu/streaming.h"
 #include "common/cpu/transpose.h"
 #include "common/registry.h"
 #include "prroi/cpu_tables.h"
@@ -65,7 +66,8 @@ class Spreader {
   void ChannelsLast() {
     const int64_t height = problem_.height, width = problem_.width, channels = problem_.channels;
     const int64_t pitch = RoundUp(channels, kLanes<A>), rows = images_ * height;
-    const bool in_place = std::is_same_v<T, A> && pitch == channels;
+    const bool stream = OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
+    const bool in_place = std::is_same_v<T, A> && pitch == channels && !stream;
     const auto dy = [&](const BoxTable<A>& table) {
       return static_cast<const T*>(problem_.pooled) + table.offsets[kPooled];
     };
@@ -77,7 +79,7 @@ class Spreader {
         SumRow(index / height, index % height, dy, row, channels, worker);
         if (in_place) continue;
         if (pitch == channels) {
-          Convert(row, out, width * channels);
+          WriteOut(row, out, width * channels, stream);
         } else {
           Unpad(row, pitch, out);
         }
@@ -105,21 +107,28 @@ class Spreader {
 
     const int64_t bands = std::min(height, CeilDiv(height * width, kBandPixels));
     const int64_t parts = CeilDiv(channels, kPartChannels);
+    const bool stream = OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
     workers_.ForEach(images_ * parts * bands, cost_, [&](int64_t task, int worker) {
       const int64_t image = task / (parts * bands), band = task % bands;
       const int64_t channel = task / bands % parts * kPartChannels;
       const int64_t count = std::min(kPartChannels, channels - channel);
       const int64_t top = band * height / bands, rows = (band + 1) * height / bands - top;
       const int64_t pitch = RoundUp(count, kLanes<A>);
-      A* buffer = buffers_.Reserve(worker, rows * width * pitch);
+      A* buffer = buffers_.Reserve(worker, rows * width * (pitch + kLanes<A>));
       const auto dy = [&](const BoxTable<A>& table) -> const A* { return place(table) + channel; };
       for (int64_t y = 0; y < rows; ++y) {
         SumRow(image, top + y, dy, buffer + y * width * pitch, count, worker);
       }
       T* out = static_cast<T*>(problem_.x) + ((image * channels + channel) * height + top) * width;
+      // A few planes at a time, so that each leaves in one piece.
+      const int64_t pixels = rows * width;
+      A* planes = buffer + pixels * pitch;
       for (int64_t first = 0; first < count; first += kLanes<A>) {
-        Transpose(buffer + first, pitch, out + first * height * width, height * width, rows * width,
-                  std::min<int64_t>(kLanes<A>, count - first));
+        const int64_t few = std::min<int64_t>(kLanes<A>, count - first);
+        Transpose(buffer + first, pitch, planes, pixels, pixels, few);
+        for (int64_t plane = 0; plane < few; ++plane) {
+          WriteOut(planes + plane * pixels, out + (first + plane) * height * width, pixels, stream);
+        }
       }
     });
   }

@@ -67,7 +67,7 @@ def train(model: OctreeUNet, tiles: Sequence[Tile], steps: int, size: int) -> No
                     crops.random_crops(tiles, CROPS_PER_DEVICE, rng), capacity, size
                 )
             except octree.CapacityError:
-                continue  # About one in ten is larger than all the samples at some depth.
+                continue  # A batch can be larger than all the samples at some depth.
 
     def batch_for_each_device(step: int) -> Batch:
         trees, *rest = zip(

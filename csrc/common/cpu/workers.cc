@@ -15,6 +15,13 @@ namespace {
 // Nanoseconds of work that repay waking a thread.
 constexpr double kWakeCost = 50e3;
 
+// Streaming stores are the only ones that x86 does not keep in order by itself.
+void FinishStores() {
+#ifdef __x86_64__
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
 // The caller takes tasks like any helper, and then waits only for tasks that are running. A helper
 // that the pool starts late finds none left, so a busy pool cannot deadlock the loop.
 class Loop {
@@ -42,6 +49,7 @@ class Loop {
         error_ = std::current_exception();
       }
     }
+    FinishStores();
     if (finished && done_.fetch_add(finished) + finished == tasks_) {
       const std::lock_guard lock(mutex_);
       all_done_.notify_one();
@@ -73,6 +81,7 @@ void Workers::ForEach(int64_t tasks, double cost, const std::function<void(int64
   const int threads = std::min({double(count_), double(tasks), cost / kWakeCost});
   if (threads <= 1) {
     for (int64_t index = 0; index < tasks; ++index) task(index, 0);
+    FinishStores();
     return;
   }
   const auto loop = std::make_shared<Loop>(tasks, task);
