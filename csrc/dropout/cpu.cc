@@ -122,7 +122,8 @@ void Apply(Call& call, Workers& workers) {
       const Output<T> y(static_cast<T*>(problem.out) + offsets[kOut] + start, stream);
       ForVectors<A>(count, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
         const auto dropped = LoadDraws<A>(draws + at) < IntLike<A>(effect.threshold);
-        y.Put(at, dropped ? Vec<A>{} : Load(x + at, lanes) * effect.factor, lanes);
+        const Vec<A> scaled = LoadInOrder(x + at, lanes) * effect.factor;
+        y.Put(at, dropped ? Vec<A>{} : scaled, lanes);
       });
     };
     ForStretches(problem, workers, apply);

@@ -133,7 +133,11 @@ class Normaliser {
       return B::Of(
           [&](int v) JAX_OPS_INLINE_LAMBDA { return Load(row + channel + v * kLanes<A>, lanes); });
     }
-    JAX_OPS_INLINE B Here(const T* from) const { return Shared(from + row_start); }
+    JAX_OPS_INLINE B Here(const T* from) const {
+      return B::Of([&](int v) JAX_OPS_INLINE_LAMBDA {
+        return LoadInOrder(from + row_start + channel + v * kLanes<A>, lanes);
+      });
+    }
     JAX_OPS_INLINE void Put(auto* row, const B& band) const {
       Unroll<kCount>([&](auto v) JAX_OPS_INLINE_LAMBDA {
         Store(row + channel + v * kLanes<A>, band.vectors[v], lanes);

@@ -50,8 +50,8 @@ class Pass {
 
     JAX_OPS_INLINE void Step(int64_t at, auto lanes, V scale, V zero_point, V& scale_sum,
                              V& zero_point_sum) const {
-      const V cotangent = kBackward ? Load(dy + at, lanes) : V{};
-      const Terms<V> terms = quantiser(Load(x + at, lanes), scale, zero_point, cotangent);
+      const V cotangent = kBackward ? LoadInOrder(dy + at, lanes) : V{};
+      const Terms<V> terms = quantiser(LoadInOrder(x + at, lanes), scale, zero_point, cotangent);
       out.Put(at, kBackward ? terms.dx : terms.y, lanes);
       scale_sum += KeepLanes(terms.scale_term, lanes);  // Spare lanes hold 0 / 0 if scale is 0.
       zero_point_sum += terms.zero_point_term;

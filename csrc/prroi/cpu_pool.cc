@@ -131,7 +131,8 @@ class Reader {
 
   // Calls visit(map, table, part, bins) with a transposed slab, and room for one box's bins.
   void ChannelsFirst(auto&& visit) {
-    const std::vector<Boxes> groups = Group();
+    const auto ordered = InReadingOrder();
+    const std::vector<Boxes> groups = Group(ordered);
     WorkerScratch<A> slabs(workers_), bins(workers_);
     const auto task = [&](int64_t index, int worker) {
       const Boxes boxes = groups[index / parts];
@@ -162,8 +163,7 @@ class Reader {
   }
 
   // The boxes of an image share a slab, unless the workers would then have too few tasks.
-  std::vector<Boxes> Group() const {
-    const Boxes all = tables.regular();
+  std::vector<Boxes> Group(Boxes all) const {
     const size_t most = std::max<size_t>(CeilDiv(all.size() * parts, 2 * workers_.count()), 16);
     std::vector<Boxes> groups;
     for (size_t start = 0; start < all.size(); start += groups.back().size()) {
@@ -194,13 +194,18 @@ class Reader {
     A* slab = slabs.Reserve(worker, (bottom - top) * row_stride);
     const T* image =
         static_cast<const T*>(problem_.x) + boxes[0]->offsets[kX] + part * part_channels * plane;
+    std::vector<PixelRange> runs;  // Within a plane. Stretches that nearly meet are joined.
+    for (int64_t y = top; y < bottom; ++y) {
+      const PixelRange own = {y * width + touched[y].first, y * width + touched[y].end};
+      if (own.first >= own.end) continue;
+      if (runs.empty() || own.first > runs.back().end + 32) runs.push_back(own);
+      runs.back().end = own.end;
+    }
     // A few planes at a time, so that the prefetcher can follow them.
     for (int64_t channel = 0; channel < ChannelsOf(part); channel += kLanes<A>) {
-      for (int64_t y = top; y < bottom; ++y) {
-        const auto [first, end] = touched[y];
-        if (first >= end) continue;
-        Transpose(image + channel * plane + y * width + first, plane,
-                  slab + (y - top) * row_stride + first * part_channels + channel, part_channels,
+      for (const auto [first, end] : runs) {
+        Transpose(image + channel * plane + first, plane,
+                  slab + (first - top * width) * part_channels + channel, part_channels,
                   std::min<int64_t>(kLanes<A>, ChannelsOf(part) - channel), end - first);
       }
     }

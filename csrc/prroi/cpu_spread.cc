@@ -17,15 +17,15 @@ struct Contributor {
   A weight;
 };
 
-// Adds one box to row `y`. Bins of `dy` are `bin_stride` apart, and pixels of `row` `channels`.
+// Adds one box to row `y`. A bin of `dy` has `channels` values, as has a pixel of `row`.
 template <typename S, typename A>
-void SpreadBox(const BoxTable<A>& table, const BoxFormat& format, const S* dy, int64_t bin_stride,
-               int64_t y, A* row, int64_t channels, Contributor<A>* contributors) {
+void SpreadBox(const BoxTable<A>& table, const BoxFormat& format, const S* dy, int64_t y, A* row,
+               int64_t channels, Contributor<A>* contributors) {
   int64_t count = 0;
   for (int64_t bin = 0; bin < format.bins_down; ++bin) {
     const Span<A>& rows = table.rows[bin];
     if (y < rows.first || y >= rows.first + rows.count) continue;
-    contributors[count++] = {bin * format.bins_across * bin_stride,
+    contributors[count++] = {bin * format.bins_across * channels,
                              rows.weights[y - rows.first].value};
   }
   for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
@@ -34,6 +34,7 @@ void SpreadBox(const BoxTable<A>& table, const BoxFormat& format, const S* dy, i
       for (const Contributor<A>& contributor : std::span(contributors, count)) {
         const S* bin = dy + contributor.offset + channel;
         Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+          Prefetch(bin + v * kLanes<A>, channels * sizeof(S));
           line[v] = Fma(Splat(contributor.weight), Load(bin + v * kLanes<A>, lanes), line[v]);
         });
       }
@@ -47,7 +48,7 @@ void SpreadBox(const BoxTable<A>& table, const BoxFormat& format, const S* dy, i
       }
     };
     ForChannelBlocks<A>(0, channels, spread);
-    dy += bin_stride;
+    dy += channels;
   }
 }
 
@@ -94,14 +95,18 @@ class Spreader {
     const int64_t bins = problem_.bins();
     const auto boxes = tables_.all();
     Scratch<A> transposed(boxes.size() * bins * channels);
-    const auto place = [&](const BoxTable<A>& table) {
-      return transposed.data() + (&table - boxes.data()) * bins * channels;
+    // By part, then by box, then by bin: a task reads adjacent lines.
+    const auto place = [&](const BoxTable<A>& table, int64_t channel, int64_t count) {
+      return transposed.data() + (channel * boxes.size() + (&table - boxes.data()) * count) * bins;
     };
     const auto regular = tables_.regular();
     workers_.ForRanges(regular.size(), 0.4 * bins * channels, [&](int64_t begin, int64_t end, int) {
       for (const BoxTable<A>* table : regular.subspan(begin, end - begin)) {
         const T* dy = static_cast<const T*>(problem_.pooled) + table->offsets[kPooled];
-        Transpose(dy, bins, place(*table), channels, channels, bins);
+        for (int64_t channel = 0; channel < channels; channel += kPartChannels) {
+          const int64_t count = std::min(kPartChannels, channels - channel);
+          Transpose(dy + channel * bins, bins, place(*table, channel, count), count, count, bins);
+        }
       }
     });
 
@@ -115,7 +120,9 @@ class Spreader {
       const int64_t top = band * height / bands, rows = (band + 1) * height / bands - top;
       const int64_t pitch = RoundUp(count, kLanes<A>);
       A* buffer = buffers_.Reserve(worker, rows * width * (pitch + kLanes<A>));
-      const auto dy = [&](const BoxTable<A>& table) -> const A* { return place(table) + channel; };
+      const auto dy = [&](const BoxTable<A>& table) -> const A* {
+        return place(table, channel, count);
+      };
       for (int64_t y = 0; y < rows; ++y) {
         SumRow(image, top + y, dy, buffer + y * width * pitch, count, worker);
       }
@@ -142,8 +149,7 @@ class Spreader {
     Contributor<A>* contributors = contributors_.Reserve(worker, problem_.format.bins_down);
     for (const BoxTable<A>* table : tables_.OfImage(image)) {
       if (y < table->down.first || y >= table->down.end) continue;
-      SpreadBox(*table, problem_.format, dy(*table), problem_.channels, y, row, channels,
-                contributors);
+      SpreadBox(*table, problem_.format, dy(*table), y, row, channels, contributors);
     }
   }
 

@@ -162,6 +162,11 @@ JAX_OPS_INLINE void Store(T* to, Vec<Wide<T>> v, int count) {
 #endif
 }
 
+// Asks for the cache line that lies `bytes` past an element, which may be outside its array.
+JAX_OPS_INLINE void Prefetch(const void* element, int64_t bytes) {
+  __builtin_prefetch(static_cast<const char*>(element) + bytes);
+}
+
 // Zeroes the lanes from `count` on.
 template <typename V>
 JAX_OPS_INLINE V KeepLanes(V v, int count) {

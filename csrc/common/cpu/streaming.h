@@ -1,5 +1,4 @@
-// Stores that bypass the cache. A plain store first reads the line that it is about to overwrite,
-// which is wasted on a result too large to stay cached until its next use.
+// Loads and stores for arrays that are too large for the cache.
 #pragma once
 
 #include <unistd.h>
@@ -23,7 +22,16 @@ inline bool OutgrowsCache(int64_t bytes) {
   return bytes >= least;
 }
 
-// A stretch of a result, written a vector at a time and in order. `Workers` makes what a task has
+// As Load, for an array that is read from end to end. The processor's own prefetcher stops at the
+// end of each page, and a loop with much arithmetic keeps few loads in flight.
+template <typename T>
+JAX_OPS_INLINE Vec<Wide<T>> LoadInOrder(const T* from, auto lanes) {
+  Prefetch(from, 2048);
+  return Load(from, lanes);
+}
+
+// A stretch of a result, written a vector at a time and in order. A plain store first reads the
+// line that it is about to overwrite, and a streaming one does not. `Workers` makes what a task has
 // streamed visible to other threads.
 template <typename T>
 class Output {

@@ -41,8 +41,10 @@ void Transpose(const From* from, int64_t from_stride, To* to, int64_t to_stride,
       To* target = to + left * to_stride + top;
       Vec<Wide<From>> tile[kSide];
       if (rows >= kSide && columns >= kSide) {
-        Unroll<kSide>([&](auto i)
-                          JAX_OPS_INLINE_LAMBDA { tile[i] = Load(source + i * from_stride); });
+        Unroll<kSide>([&](auto i) JAX_OPS_INLINE_LAMBDA {
+          Prefetch(source + i * from_stride, 256);
+          tile[i] = Load(source + i * from_stride);
+        });
         TransposeTile(tile);
         Unroll<kSide>([&](auto i)
                           JAX_OPS_INLINE_LAMBDA { Store(target + i * to_stride, tile[i]); });
