@@ -11,8 +11,8 @@ import sys
 import jax
 
 from benchmarks import compare, heap, machine, report, results, suites
-from benchmarks.measure import measure
-from benchmarks.workload import Disagreement, Role
+from benchmarks.measure import DIFFERS, measure
+from benchmarks.workload import Role
 
 DTYPES = "float32", "bfloat16", "float16"
 
@@ -39,9 +39,12 @@ def check_options(parser: argparse.ArgumentParser, options: argparse.Namespace) 
     """Before the run, so that a mistake does not cost its results."""
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
-    stored = options.show or options.compare
-    if stored and (options.names or options.dtype or options.device or options.json):
-        parser.error("--show and --compare take no names, --dtype, --device or --json")
+    if (options.show or options.compare) and (options.names or options.suite != "standard"):
+        parser.error("--show and --compare take no names or --suite")
+    for flag in ("dtype", "device", "against", "rounds", "json"):
+        given = getattr(options, flag) != parser.get_default(flag)
+        if given and (options.show or options.compare or options.list):
+            parser.error(f"--{flag} goes only with a run")
     if options.chart and (options.compare or options.list):
         parser.error("--chart goes with a run or with --show")
     if options.chart and options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -88,13 +91,8 @@ def run_all(run: results.Run, entries: list[suites.Entry], options: argparse.Nam
         progress = functools.partial(show_progress, f"[{number}/{len(jobs)}] {entry.name}")
         progress()
         workload = entry.make(dtype)
-        try:
-            found = measure(workload, options.rounds, roles, progress)
-        except Disagreement as error:
-            show_progress()
-            print(f"\n{entry.name} in {dtype} is not timed: {error}", file=sys.stderr)
-            agreed = False
-            continue
+        found = measure(workload, options.rounds, roles, progress)
+        agreed &= not any(reason.startswith(DIFFERS) for reason in found[1].values())
         about = workload.description, workload.input_bytes, workload.work
         run.results.append(results.Result(entry.name, dtype, *about, *found, entry.size))
         show_progress()
@@ -124,7 +122,7 @@ def main(arguments: list[str] | None = None) -> int:
         entries, run = choose(parser, options), start(parser, options.device)
         print(report.heading(run), flush=True)
         agreed = run_all(run, entries, options)
-    print(report.summary(run.results))
+    print(report.summary(run.results) + report.growth(run.results))
     if options.chart:
         from benchmarks import chart  # Here, since only it needs matplotlib.
 
@@ -132,6 +130,8 @@ def main(arguments: list[str] | None = None) -> int:
             chart.draw(run, options.chart)
         except ValueError as error:
             parser.error(f"cannot draw {options.chart}: {error}")
+    if not agreed:
+        print("\nFAILED: a contestant differs from jax_ops, and was not timed.", file=sys.stderr)
     return int(not agreed)
 
 

@@ -13,6 +13,7 @@ from benchmarks import heap, peers
 from benchmarks.results import Measurement
 from benchmarks.workload import Contestant, Disagreement, Missing, Role, Workload
 
+DIFFERS = "it differs from jax_ops"  # How the reason starts for one that computes something else.
 _ROUND_SECONDS = 0.1
 _LEAST_INPUT_FOR_PEAK = 2**20  # The system counts resident memory too coarsely for less.
 
@@ -34,7 +35,7 @@ def measure(
     roles: Collection[Role] = frozenset(Role),
     progress: Callable[[str], None] = lambda _: None,
 ) -> tuple[list[Measurement], dict[str, str]]:
-    """Also gives the reason for each peer that did not take part."""
+    """Also gives the reason for each contestant that did not take part."""
     entrants: list[Contestant | Missing] = list(workload.contestants)
     if workload.timed and (Role.PEER in roles or Role.COMPILED in roles):
         entrants += workload.peers()
@@ -46,19 +47,18 @@ def measure(
         progress(f"preparing {contestant.name}")
         try:
             ready = _prepare(contestant, workload.timed)
-        except Exception as error:
-            if contestant.role not in (Role.PEER, Role.COMPILED):
+            if workload.timed and not field:
+                expected = ready.run()
+            elif workload.timed and contestant.check:
+                contestant.check(ready.run(), expected)
+        except Disagreement as error:
+            missing[contestant.name] = f"{DIFFERS}: {error}"
+        except Exception as error:  # A rival may lack a dtype, or run out of memory.
+            if contestant.role is Role.OURS:
                 raise
             missing[contestant.name] = peers.describe_failure(error)
-            continue
-        if workload.timed and not field:
-            expected = ready.run()
-        elif workload.timed and contestant.check:
-            try:
-                contestant.check(ready.run(), expected)
-            except Disagreement as error:
-                raise Disagreement(f"{contestant.name} differs from jax_ops: {error}") from None
-        field.append(ready)
+        else:
+            field.append(ready)
     del expected
     if workload.timed:
         _time_in_turn(field, rounds, progress)

@@ -31,6 +31,8 @@ def load(name: str) -> Any:
         logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     if name == "spconv" and device() == "cpu":  # Its backward pass asks for a CUDA stream.
         module.ops.get_current_stream = lambda: 0
+    if name == "spconv" and device() == "cuda":  # TF32, as JAX and our kernels use by default.
+        module.ops.constants.SPCONV_ALLOW_TF32 = True
     return module
 
 
@@ -41,6 +43,8 @@ def using(name: str, make: Callable[[Any], Peers]) -> Peers:
             return [Missing(name, "not installed; see `make peers`")]
         if device() == "cuda" and not load("torch").cuda.is_available():
             return [Missing(name, "the installed torch cannot use the GPU")]
+        if device() == "cuda":
+            load("torch").set_float32_matmul_precision("high")  # TF32, as in JAX.
         return make(module)
     except Exception as error:
         return [Missing(name, describe_failure(error))]
@@ -101,7 +105,8 @@ def torch_step(
         storages = {}
 
         def keep(saved: Any) -> Any:
-            storages[saved.untyped_storage().data_ptr()] = saved.untyped_storage()
+            for part in (saved._indices(), saved._values()) if saved.is_sparse else (saved,):
+                storages[part.untyped_storage().data_ptr()] = part.untyped_storage()
             return saved.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved):

@@ -54,6 +54,26 @@ def summary(results: Sequence[Result]) -> str:
     return "\nHow many times as fast jax_ops is as the best of each kind:\n" + columns(rows)
 
 
+def growth(results: Sequence[Result]) -> str:
+    """For each sweep, what multiplies from its second largest size to its largest."""
+    sweeps: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda each: each.size or 0):
+        if result.size and result.work and result.best("ours"):
+            sweeps.setdefault(f"{result.name}, {result.dtype}", []).append(result)
+
+    def figures(result: Result) -> list[float | None]:
+        ours = result.best("ours")
+        assert ours and result.work
+        return [result.work.step, ours.median, ours.peak]
+
+    rows = [["", "work", "time", "peak"]]
+    for name, sweep in sorted(sweeps.items()):
+        if len(sweep) > 1:
+            pairs = zip(*map(figures, sweep[-2:]), strict=True)
+            rows.append([name, *(number(new / old if old and new else None) for old, new in pairs)])
+    return "\n\nGrowth over a sweep's last step:\n" + columns(rows) if len(rows) > 1 else ""
+
+
 def number(value: float | None) -> str:
     """At least three digits, without an exponent."""
     if value is None:

@@ -57,13 +57,13 @@ class Result:
         size = "" if self.size is None else f" x{self.size:g}"
         return self.name + size + ("" if self.dtype == "float32" else f", {self.dtype}")
 
-    def best(self, *roles: str) -> Measurement | None:
-        timed = (each for each in self.measurements if each.role in roles and each.times)
+    def best(self, role: str) -> Measurement | None:
+        timed = (each for each in self.measurements if each.role == role and each.times)
         return min(timed, key=lambda each: each.median, default=None)
 
-    def speed_up(self, *roles: str) -> float | None:
-        """How many times as fast we are as the best contestant with one of these roles."""
-        ours, theirs = self.best("ours"), self.best(*roles)
+    def speed_up(self, role: str) -> float | None:
+        """How many times as fast we are as the best contestant with this role."""
+        ours, theirs = self.best("ours"), self.best(role)
         return theirs.median / ours.median if ours and theirs else None
 
 

@@ -41,7 +41,7 @@ def test_rivals_and_peers_agree_with_the_ops(name, dtype_name):
     found, missing = measure.measure(SMALL[name](dtype_name), 2, suites.ROLES["neighbours"])
     assert found[0].role == "ours" and {len(each.forward) for each in found} == {2}
     assert len(found) + len(missing) > 1
-    assert all(reason.startswith("not installed") for reason in missing.values())
+    assert all(reason.startswith(("not installed", "its strided")) for reason in missing.values())
 
 
 @pytest.mark.parametrize(
@@ -49,10 +49,14 @@ def test_rivals_and_peers_agree_with_the_ops(name, dtype_name):
     [lambda x: x / 2, lambda x: x * np.nan, lambda x: x[::-1]],
     ids=["half", "nan", "order"],
 )
-def test_a_rival_with_another_result_is_refused(wrong):
+def test_a_rival_with_another_result_is_refused(wrong, monkeypatch, capsys):
     steps = training_steps(lambda x, implementation="": x, {"wrong": wrong}, [jnp.arange(8.0)])
-    with pytest.raises(Disagreement, match="wrong differs from jax_ops"):
-        measure.measure(Workload("", steps, 32), 1)
+    entry = suites.Entry("copy", lambda _: Workload("", steps, 32))
+    monkeypatch.setattr(suites, "entries", lambda _: [entry])
+    monkeypatch.setattr(command, "start", lambda *_: results.Run("", {}, {}, []))
+    assert command.main(["--rounds=1"]) == 1
+    (row,) = re.findall(r"  wrong.*", capsys.readouterr().out)
+    assert row.startswith("  wrong: missing: it differs from jax_ops")
 
 
 def test_a_dropout_with_another_rate_or_a_second_mask_is_refused():
@@ -121,11 +125,12 @@ def test_rates_and_ratios_come_from_medians_and_the_best_rival():
     assert report.summary([result]).split()[-4:] == ["op", "2.00", "3.00", "2.00"]
 
 
-def test_a_sweep_is_drawn(tmp_path):
+def test_a_sweep_is_drawn_and_its_growth_reported(tmp_path, capsys):
     sweep = [made_up([size], [3 * size], size=size) for size in (0.1, 1)]
     results.save(results.Run("", {}, {}, sweep), tmp_path / "run.json")
     command.main(["--show", f"{tmp_path}/run.json", "--chart", f"{tmp_path}/run.svg"])
     assert "Bytes of input" in (tmp_path / "run.svg").read_text()
+    assert capsys.readouterr().out.split()[-4:] == ["op,", "float32", "1.00", "10.0"]
 
 
 def test_a_comparison_names_what_changed():
@@ -180,6 +185,7 @@ def test_a_damaged_file_is_refused(place, value, message, tmp_path, capsys):
         (["--show", "absent.json"], "cannot read absent.json"),
         (["--show", __file__], "as benchmark results"),
         (["--show", STORED, "lsq"], "take no names"),
+        (["--list", "--rounds=2"], "--rounds goes only with a run"),
     ],
 )
 def test_a_mistake_is_refused_before_the_run(arguments, message, capsys):

@@ -14,6 +14,7 @@ from benchmarks.results import Work
 from benchmarks.scans import DEPTH
 from benchmarks.workload import (
     Contestant,
+    Missing,
     Peers,
     Role,
     Workload,
@@ -54,7 +55,7 @@ def _in_ocnn(ocnn: Any, ours: Contestant, clouds: list[np.ndarray], stride: int)
         tensors = peers.tensor(dy), [peers.tensor(x), layer.weights]
         return peers.torch_step(f"ocnn, {method}", lambda x, _: layer(x, tree, DEPTH), *tensors)
 
-    on_gpu = ["triton"] if peers.device() == "cuda" else []
+    on_gpu = ["triton"] if peers.device() == "cuda" and stride == 1 else []
     return [contestant(method) for method in ("block_gemm", "explicit_gemm", *on_gpu)]
 
 
@@ -106,10 +107,10 @@ def convolution(
     )
 
     def others() -> Peers:
-        found = [*peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, steps[0], clouds, stride))]
-        if stride == 1:  # spconv's strided convolution has other rows in its result.
-            found += peers.using("spconv", lambda spconv: _in_spconv(spconv, steps[0], tree))
-        return found
+        found = peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, steps[0], clouds, stride))
+        if stride != 1:
+            return [*found, Missing("spconv", "its strided convolution gives other rows")]
+        return [*found, *peers.using("spconv", lambda spconv: _in_spconv(spconv, steps[0], tree))]
 
     work = Work("FLOP", 2 * pairs * channels**2, 6 * pairs * channels**2)
     about = f"{name}, depth {DEPTH}, {rows} non-empty rows, {pairs} neighbours, {channels} channels"
@@ -150,7 +151,29 @@ def grouped(dtype: str, channels: int, groups: int) -> Workload:
         [normal(seed, shape, dtype) for seed, shape in enumerate(shapes)],
         (jax.device_put(tree),),
     )
-    return memory_bound(f"{name}, depth {DEPTH}, {channels} channels in {groups} groups", steps)
+
+    def in_ocnn(ocnn: Any) -> Peers:
+        dy, (x, weight), _ = steps[0].arguments
+        theirs = peers.ocnn_octree([points], DEPTH, on=peers.device())
+        if width == 1:
+            layer = ocnn.nn.OctreeDWConv(channels, nempty=True)
+        else:
+            layer = ocnn.nn.OctreeGroupConv(channels, channels, nempty=True, group=groups)
+        parts = list(layer.parameters())
+        for part, values in zip(parts, np.split(np.asarray(weight), len(parts), 2), strict=True):
+            part.data = peers.tensor(values)
+        return [
+            peers.torch_step(
+                "ocnn",
+                lambda x, *_: layer(x, theirs, DEPTH),
+                peers.tensor(dy),
+                [peers.tensor(x), *parts],
+                lambda y, dx, *dw: (y, dx, np.concatenate(dw, 2)),
+            )
+        ]
+
+    about = f"{name}, depth {DEPTH}, {channels} channels in {groups} groups"
+    return memory_bound(about, steps, lambda: peers.using("ocnn", in_ocnn))
 
 
 STANDARD = {

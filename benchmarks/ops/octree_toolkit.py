@@ -1,6 +1,7 @@
 """Building an octree, and interpolating in it."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -52,7 +53,23 @@ def interpolation(dtype: str, channels: int) -> Workload:
 
     x = normal(0, (tree.num_rows(DEPTH, True), channels), dtype)
     steps = training_steps(op, {}, [x], jax.device_put((tree, queries)))
-    return memory_bound(f"{name}, depth {DEPTH}, {channels} channels, {len(queries)} points", steps)
+
+    def in_ocnn(ocnn: Any) -> Peers:
+        theirs, places = (
+            peers.ocnn_octree([points], DEPTH, on=peers.device()),
+            peers.tensor(queries),
+        )
+        layer = ocnn.nn.OctreeInterp("linear", nempty=True)
+
+        def interpolate(x: Any) -> Any:
+            with warnings.catch_warnings(action="ignore"):  # torch's, about sparse matrices.
+                return layer(x, theirs, DEPTH, places.clone())  # It scales the points in place.
+
+        dy = peers.tensor(steps[0].arguments[0])
+        return [peers.torch_step("ocnn", interpolate, dy, [peers.tensor(x)])]
+
+    about = f"{name}, depth {DEPTH}, {channels} channels, {len(queries)} points"
+    return memory_bound(about, steps, lambda: peers.using("ocnn", in_ocnn))
 
 
 STANDARD = {"octree-build": lambda _: building()}

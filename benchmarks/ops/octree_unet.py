@@ -17,19 +17,20 @@ from benchmarks.workload import Contestant, Missing, Peers, Role, Workload
 CLASSES = 8
 
 
-def _in_ocnn(ocnn: Any, model: Any, points: np.ndarray, *arrays: np.ndarray) -> Peers:
-    """Gives `model` the weights of ocnn's."""
+def _in_ocnn(ocnn: Any, models: Any, points: np.ndarray, *arrays: np.ndarray) -> Peers:
+    """Gives `models` the weights of ocnn's."""
     from jax_ops.nnx import load_torch_state
 
     torch, theirs = peers.load("torch"), ocnn.models.UNet(arrays[0].shape[1], CLASSES, nempty=True)
-    load_torch_state(model, theirs.state_dict())
+    for model in models:
+        load_torch_state(model, theirs.state_dict())
     tree = peers.ocnn_octree([points], DEPTH, on=peers.device())
     theirs, (x, queries, labels) = theirs.to(peers.device()), map(peers.tensor, arrays)
 
     def forward(method: str) -> Any:
         for layer in theirs.modules():
             if hasattr(layer, "explicit_gemm"):
-                layer.method = method
+                layer.method = layer.check_method(method)  # Triton serves only some layers.
         with warnings.catch_warnings(action="ignore"):  # torch's, about ocnn's sparse matrices.
             return theirs(x, tree, DEPTH, queries.clone())  # It scales the points in place.
 
@@ -54,12 +55,16 @@ def workload(dtype: str) -> Workload:
     tree, queries = jax_ops.build_octree(points, DEPTH), scans.queries(points)
     x = np.asarray(tree.input_features("LP", nonempty=True))
     labels = np.random.default_rng(0).integers(CLASSES, size=len(queries))
-    model = OctreeUNet(x.shape[1], CLASSES, nonempty=True, dtype=dtype, rngs=nnx.Rngs(0))
+    options: Any = {"nonempty": True, "dtype": dtype}
+    models = [
+        OctreeUNet(x.shape[1], CLASSES, implementation=choice, rngs=nnx.Rngs(0), **options)
+        for choice in ("auto", "xla")
+    ]
 
     def others() -> Peers:
         if dtype != "float32":
             return [Missing("ocnn", "its UNet is compared in float32 only")]
-        return peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, model, points, x, queries, labels))
+        return peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, models, points, x, queries, labels))
 
     def forward(model: Any, x: jax.Array, tree: Any, queries: jax.Array, _: Any) -> jax.Array:
         return model(x, tree, DEPTH, queries)
@@ -73,10 +78,11 @@ def workload(dtype: str) -> Workload:
         gradients, logits = nnx.grad(loss, has_aux=True)(model)
         return logits, jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
 
-    arguments = model, *jax.device_put((x, tree, queries, labels))
-    ours = Contestant("jax_ops", Role.OURS, arguments, forward, step)
+    inputs = jax.device_put((x, tree, queries, labels))
+    ours = Contestant("jax_ops", Role.OURS, (models[0], *inputs), forward, step)
+    twin = Contestant('implementation="xla"', Role.TWIN, (models[1], *inputs), forward, step)
     about = f"{name}, depth {DEPTH}, {len(x)} non-empty rows, {len(queries)} points"
-    return Workload(about, [ours], x.nbytes, peers=others)
+    return Workload(about, [ours, twin], x.nbytes, peers=others)
 
 
 STANDARD = {"unet": workload} if importlib.util.find_spec("flax") else {}

@@ -11,7 +11,7 @@ import jax_ops
 from benchmarks import peers
 from benchmarks.ops import group_norm
 from benchmarks.results import Work
-from benchmarks.workload import Peers, Workload, normal, scaled, training_steps
+from benchmarks.workload import Peers, Workload, arithmetic_floor, normal, scaled, training_steps
 
 
 def _plain(x: jax.Array, params: Any, by_channel: bool) -> jax.Array:
@@ -84,11 +84,12 @@ def workload(dtype: str, shape: tuple[int, ...], count: int, timed: bool = True)
     )
     dy, (x, blocks), _ = steps[0].arguments
     operations = count * 2 * 2 * 9 * x.size * channels
+    work = Work("FLOP", operations, 3 * operations)
     return Workload(
         f"x {shape}, {count} block{'s' * (count > 1)}",
-        steps,
+        [*steps, arithmetic_floor(work, dtype)] if timed else steps,
         x.nbytes,
-        Work("FLOP", operations, 3 * operations),
+        work,
         lambda: peers.using("torch", lambda torch: _in_torch(torch, dy, x, blocks)),
         timed,
     )

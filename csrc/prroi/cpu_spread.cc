@@ -67,7 +67,7 @@ class Spreader {
   void ChannelsLast() {
     const int64_t height = problem_.height, width = problem_.width, channels = problem_.channels;
     const int64_t pitch = RoundUp(channels, kLanes<A>), rows = images_ * height;
-    const bool stream = OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
+    const bool stream = kCanStream && OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
     const bool in_place = std::is_same_v<T, A> && pitch == channels && !stream;
     const auto dy = [&](const BoxTable<A>& table) {
       return static_cast<const T*>(problem_.pooled) + table.offsets[kPooled];
@@ -112,7 +112,7 @@ class Spreader {
 
     const int64_t bands = std::min(height, CeilDiv(height * width, kBandPixels));
     const int64_t parts = CeilDiv(channels, kPartChannels);
-    const bool stream = OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
+    const bool stream = kCanStream && OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
     workers_.ForEach(images_ * parts * bands, cost_, [&](int64_t task, int worker) {
       const int64_t image = task / (parts * bands), band = task % bands;
       const int64_t channel = task / bands % parts * kPartChannels;

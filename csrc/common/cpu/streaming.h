@@ -10,6 +10,12 @@
 
 namespace jax_ops {
 
+#ifdef __AVX2__
+constexpr bool kCanStream = true;
+#else
+constexpr bool kCanStream = false;
+#endif
+
 // Whether a result of this size, beside as much input, overflows the last-level cache.
 inline bool OutgrowsCache(int64_t bytes) {
   static const int64_t least = [] {
