@@ -55,5 +55,5 @@ def _rates() -> tuple[float, float]:
     x = jnp.ones(2**25 if jax.default_backend() == "cpu" else 2**28, jnp.float32)
     copy = Contestant("copy", Role.FLOOR, (x,), lambda x: x * 1.5)
     product = arithmetic_floor(Work("FLOP", 1, 1), x.dtype)
-    (first, second), _ = measure(Workload("", [copy, product], 0), rounds=3)
+    (first, second), _ = measure(Workload("", [copy, product], 0), rounds=9)
     return 2 * x.nbytes / first.median, 1 / second.median
