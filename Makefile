@@ -6,7 +6,7 @@ BUILD := release
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run example peers test lint format bench build test-build gpu-check package-check clean
+.PHONY: run example peers test test-all lint format bench build test-build gpu-check package-check clean
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -17,7 +17,11 @@ example: build $(VENV)/examples.stamp
 	$(BIN)/python -m examples.$(or $(NAME),quickstart) $(ARGS)
 
 test: lint test-build
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto --dist worksteal
+
+# Every combination of case, dtype and transformation, of which `make test` takes a sample.
+test-all:
+	@JAX_OPS_EXHAUSTIVE=1 $(MAKE) --no-print-directory test
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check

@@ -6,11 +6,12 @@ import jax
 import numpy as np
 import pytest
 
+import sampling
 from builds import import_built
 
 pytest.register_assert_rewrite("contract", "sharding", "support")
 
-# XLA's older emitters compile in half the time. The commands that tests run keep the default.
+# XLA's older emitters compile in half the time. A subprocess has the default unless it asks.
 os.environ["JAX_OPS_USER_XLA_FLAGS"] = flags = os.environ.get("XLA_FLAGS", "")
 if jax.__version__.startswith("0.10."):
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
@@ -43,6 +44,14 @@ def pytest_generate_tests(metafunc):
         if metafunc.cls and fixture in metafunc.fixturenames:
             cases = getattr(metafunc.cls, fixture + "s")
             metafunc.parametrize(fixture, cases.values(), ids=cases.keys())
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not sampling.EXHAUSTIVE:
+        chosen = sampling.choose(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
 
 
 @pytest.fixture(params=["ffi", "xla"])

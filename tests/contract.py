@@ -152,6 +152,7 @@ class Contract(ShardingContract):
                 own = 1e-4 if array.dtype == np.float32 else 2**-8
                 assert_close(array, expected, large.tolerance(dtype) or own)
 
+    @pytest.mark.one_in(2)
     def test_edges_on_the_twin(self, edge, rng):
         inputs, expected = edge.sample(rng)
         edge.check(jax.jit(edge.with_gradients(edge.function("xla")))(*inputs), expected, inputs)
@@ -278,6 +279,7 @@ class Contract(ShardingContract):
             assert_close(outside, np.tensordot(weights, expected, 1), 1e-10)
 
     @pytest.mark.numerics
+    @pytest.mark.one_in(2)
     def test_handlers_refuse_mismatched_buffers(self, case, rng, monkeypatch):
         step = case.with_gradients(case.function("ffi"))
         assert_mismatches_are_refused(step, case.sample(rng)[0], case.free_axes, monkeypatch)

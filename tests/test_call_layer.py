@@ -9,19 +9,20 @@ import pytest
 import jax_ops
 from jax_ops._ffi import backends, kernel
 from sharding import mesh_of
-from support import assert_equal, kernel_calls, normal, run_python
+from support import assert_equal, compilation_cache, kernel_calls, normal, run_python
 
 AVAILABLE = backends.host.instruction_sets()
 REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in AVAILABLE if name != backends.BACKENDS["cpu"].name]
-)
-def test_numerics_on_the_other_instruction_sets(name):
-    assert run_python("-c", REPORT, JAX_OPS_CPU_ISA=name).stdout.strip() == f"jax_ops._cpu_{name}"
+def test_numerics_on_the_other_instruction_sets(tmp_path):
+    if not (others := [name for name in AVAILABLE if name != backends.BACKENDS["cpu"].name]):
+        pytest.skip("the machine has no other")
     chosen = "not xla and not mismatched"  # The checks of buffers are the same in every set.
-    run_python("-m", "pytest", "-q", "-m", "numerics", "-k", chosen, JAX_OPS_CPU_ISA=name)
+    for name in others:
+        variables = {"JAX_OPS_CPU_ISA": name, **compilation_cache(tmp_path)}
+        assert run_python("-c", REPORT, **variables).stdout.strip() == f"jax_ops._cpu_{name}"
+        run_python("-m", "pytest", "-q", "-m", "numerics", "-k", chosen, **variables)
 
 
 def test_the_variable_lowers_the_instruction_set_and_never_raises_it():

@@ -1,6 +1,7 @@
 """The commands and the code that the docs give."""
 
 import argparse
+import os
 import re
 import sys
 
@@ -38,7 +39,7 @@ def test_the_docs_run_and_link(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
     if code := re.findall(r"```python\n(.*?)```", text, re.S):
-        run_python("-c", "\n".join(code))
+        run_python("-c", "\n".join(code), XLA_FLAGS=os.environ.get("XLA_FLAGS", ""))
 
 
 def test_the_gpu_check_reports_every_job_whatever_the_others_do(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from jax_ops._ffi import backends
+from sampling import EXHAUSTIVE
 from support import (
     assert_equal,
     compilation_cache,
@@ -46,7 +47,10 @@ def test_an_op_under_three_schedules_and_address_sanitizer(op, tmp_path):
 
     run(0, "not large and not huge and not transformation")
     values = f"{KERNELS_ONLY} and not mismatched"
-    run(1, "numerics", f"{values} and not float64 and (bfloat16 or not float16)")
+    fewer = "not float64 and (bfloat16 or not float16)"
+    if not EXHAUSTIVE:
+        values, fewer = f"{values} and not recorded", "TestContract and bfloat16"
+    run(1, "numerics", f"{values} and {fewer}")
     run(2, "numerics", values, "_emulator_asan", **sanitizer_environment())
 
 

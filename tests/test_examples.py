@@ -1,5 +1,6 @@
 """Each example runs, reaches its result and draws it."""
 
+import os
 import re
 
 import numpy as np
@@ -10,9 +11,10 @@ from support import compilation_cache, run_python
 
 @pytest.fixture
 def run(tmp_path):
-    def example(name, *arguments, **environment):
+    def example(name, *arguments, flags="", **environment):
         picture = tmp_path / "new" / "picture.png"
         environment |= compilation_cache(tmp_path)
+        environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
         result = run_python("-m", f"examples.{name}", "--out", picture, *arguments, **environment)
         assert picture.read_bytes().startswith(b"\x89PNG") and "Warning" not in result.stderr
         return result.stdout
@@ -60,7 +62,7 @@ def test_the_diffusion_example_names_a_file_that_it_cannot_read(tmp_path):
 def test_the_segmenter_learns_on_two_devices_compiles_once_and_restores(run, tmp_path):
     log = tmp_path / "compiled"
     dump = f"--xla_dump_to={log} --xla_dump_hlo_as_text --xla_dump_hlo_module_re=train_step"
-    output = run("lidar", "--steps", "60", JAX_NUM_CPU_DEVICES="2", XLA_FLAGS=dump)
+    output = run("lidar", "--steps", "60", JAX_NUM_CPU_DEVICES="2", flags=dump)
     (accuracy,) = numbers(r"accuracy: (\S+)%", output)
     assert accuracy > 90
     (program,) = log.glob("*.before_optimizations.txt")

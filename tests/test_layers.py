@@ -206,6 +206,7 @@ def check(spec, variables, x, y, gradients):
         assert_close(gradient, expected[path], 1e-4)
 
 
+@pytest.mark.one_in(2)
 class TestNnx:
     @pytest.fixture
     def layer(self, spec):
@@ -213,6 +214,7 @@ class TestNnx:
         nnx.update(layer, disturbed(nnx.state(layer, nnx.Param)))
         return layer
 
+    @pytest.mark.one_in(1)
     def test_paths(self, spec):
         assert jax.tree.map(np.shape, by_path(nnx.state(spec.nnx()))) == spec.variables
 
@@ -289,6 +291,7 @@ class TestNnx:
         jax.tree.map(assert_equal, nnx.state(restored), nnx.state(layer))
 
 
+@pytest.mark.one_in(2)
 class TestLinen:
     @pytest.fixture
     def variables(self, spec, x):
@@ -306,6 +309,7 @@ class TestLinen:
         gradients, results = jax.grad(loss, has_aux=True)(variables["params"])
         return *results, {"params": gradients}
 
+    @pytest.mark.one_in(1)
     def test_paths(self, spec, variables):
         assert jax.tree.map(np.shape, by_path(variables)) == spec.variables
         statistics = by_path({"": variables.get("batch_stats", {})})

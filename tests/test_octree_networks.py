@@ -80,6 +80,7 @@ def pad_rows(array, rows, fill):
         ("ResNet", False, False, False),
     ],
 )
+@pytest.mark.one_in(2)
 def test_networks_give_ocnns_outputs_and_gradients(
     network, nonempty, train, padded, ocnn, torch, x64, rng
 ):

@@ -213,6 +213,7 @@ def test_the_twins_agree_also_in_forward_mode_and_serve_a_gpu(name, rng):
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.one_in(2)
 def test_vmap_over_a_sharded_stack(name, kind, rng):
     nonempty, trees = (
         kind == "Auto",

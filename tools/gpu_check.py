@@ -149,6 +149,7 @@ def run_stage(name: str, options: argparse.Namespace) -> bool:
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu" if options.rehearse else "cuda,cpu",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAX_OPS_EXHAUSTIVE": "1",
     }
     if name == "memcheck":  # A pool would hide an overrun between its buffers.
         environment["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"

@@ -10,7 +10,7 @@ import tempfile
 import time
 import tomllib
 
-from tools.gpu_check import OPS, ROOT
+from tools.gpu_check import KERNELS_ONLY, OPS, ROOT
 
 # Fails unless the installed copy is the one in use, has its types, and has CUDA as it should.
 _INSPECT = """
@@ -87,7 +87,9 @@ def check_newest(folder: pathlib.Path, python: str) -> None:
         shutil.copytree(ROOT / name, place.folder / name)
     shutil.copy(ROOT / "pyproject.toml", place.folder)
     files = [f"tests/test_{name}.py" for name in (*OPS, "layers")]
-    place.python("-m", "pytest", "-q", "-n", "auto", *files, "-k", "TestContract or test_layers")
+    twins_too = os.environ.get("JAX_OPS_EXHAUSTIVE")
+    chosen = "test_layers or TestContract" + ("" if twins_too else f" and {KERNELS_ONLY}")
+    place.python("-m", "pytest", "-q", "-n", "auto", *files, "-k", chosen)
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (oldest,) = (each for each in project["dependencies"] if each.startswith("jax>="))
