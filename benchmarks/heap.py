@@ -3,8 +3,11 @@
 import ctypes
 import pathlib
 import re
+import time
 from collections.abc import Callable
 from typing import Any
+
+import jax.numpy as jnp
 
 _LIBC = ctypes.CDLL(None)
 
@@ -19,6 +22,9 @@ def keep_freed_memory() -> bool:
 
 def peak_bytes(run: Callable[[], Any]) -> int | None:
     """How far resident memory rises during a call, whichever library allocates it."""
+    # JAX holds a program's temporaries until it has run another, and `run` would reuse them.
+    (jnp.ones((256, 256)) @ jnp.ones((256, 256))).block_until_ready()
+    time.sleep(0.05)  # Another thread frees them.
     try:
         _LIBC.malloc_trim(0)
         pathlib.Path("/proc/self/clear_refs").write_text("5")  # Lowers the high-water mark.

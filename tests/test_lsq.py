@@ -102,6 +102,7 @@ class TestContract(Contract):
         "first-axis": make_case((5, 4099), 0, "megengine"),
         "middle-axis": make_case((9, 5, 131), 1),
         "short-runs": make_case((37, 3, 3), 0),
+        "short-runs-in-rows": make_case((9, 37, 3), 1),
         "three-channels": make_case((301, 131, 3), 2, "torch"),
         "wide-rows": make_case((261, 2053), 1),
         "scalar-step": make_case((11, 17), 1, vectors=(False, True)),

@@ -92,11 +92,18 @@ class Pass {
     Scratch<Partial> partials(kBackward ? pieces : 0);
     const double cost = 15 + kElementCost * p.inner / pieces_in_run;
     workers_.ForRanges(pieces, cost, [&](int64_t begin, int64_t end, int) {
-      for (int64_t piece = begin; piece < end; ++piece) {
-        const int64_t run = piece / pieces_in_run, start = piece % pieces_in_run * kPiece;
-        const auto member = p.members[run / runs_in_member];
-        const int64_t channel = run % p.channels;
-        const Stretch stretch = StretchAt(member, run % runs_in_member * p.inner + start);
+      // Counted up from here, since dividing would take longer than a short run.
+      int64_t index = begin / pieces_in_run / runs_in_member;
+      int64_t run = begin / pieces_in_run % runs_in_member, channel = run % p.channels;
+      int64_t start = begin % pieces_in_run * kPiece;
+      auto member = p.members[index];
+      for (int64_t piece = begin; piece < end; ++piece, start += kPiece) {
+        if (start >= p.inner) {
+          start = 0;
+          if (++channel == p.channels) channel = 0;
+          if (++run == runs_in_member) run = 0, member = p.members[++index];
+        }
+        const Stretch stretch = StretchAt(member, run * p.inner + start);
         const V scale = Splat(Scale(member, channel));
         const V zero_point = Splat(ZeroPoint(member, channel));
         V scale_sum = {}, zero_point_sum = {};
