@@ -42,7 +42,7 @@ peers: $(VENV)/peers.stamp
 
 $(VENV)/peers.stamp: $(VENV)/examples.stamp
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps ocnn==2.3.3
-	$(call install,[r for r in p["project"]["optional-dependencies"]["peers"] if "ocnn" not in r],torch==2.13.0)
+	$(call install,[r for r in p["project"]["optional-dependencies"]["peers"] if "ocnn" not in r],--no-warn-conflicts torch==2.13.0)
 
 # Without build isolation, so that build/ is reused and only changed files compile again.
 build: $(VENV)/tools.stamp
