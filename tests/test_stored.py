@@ -1,0 +1,112 @@
+"""Programs and checkpoints that earlier releases wrote still load, and give the same numbers.
+
+The programs also freeze each custom call's operands, results and attributes: a handler that
+changed any of them would refuse these calls or give other values.
+"""
+
+import dataclasses
+
+import jax
+import pytest
+from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+import jax_ops
+import stored
+from support import DATA, assert_close, kernel_calls, load, run_python
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def files(kind):
+    paths = sorted(DATA.glob(f"stored/*/{kind}/*.npz"))
+    assert paths
+    return paths
+
+
+def each_file(kind):
+    return pytest.mark.parametrize("path", files(kind), ids=lambda p: f"{p.parts[-3]}-{p.stem}")
+
+
+def under(prefix, arrays):
+    return {key.removeprefix(prefix): v for key, v in arrays.items() if key.startswith(prefix)}
+
+
+def check_program(arrays, platform, layout):
+    """Runs a stored program and its stored gradient, whichever platform they were made for."""
+    forward = jax.export.deserialize(bytearray(arrays[f"{platform}_{layout}"]))
+    args, gradients = ([*under(name, arrays).values()] for name in ("argument_", "gradient_"))
+    here = ("cuda",) if jax.default_backend() == "gpu" else ("cpu",)
+    for program, inputs, expected in (
+        (forward, args, [arrays["y"]]),
+        (forward.vjp(), [*args, arrays["dy"]], gradients),
+    ):
+        if layout == "sharded":
+            inputs = jax.device_put(inputs, jax.NamedSharding(stored.two_by_two(), jax.P()))
+        found = jax.jit(dataclasses.replace(program, platforms=here).call)(*inputs)
+        for array, wanted in zip(jax.tree.leaves(found), expected, strict=True):
+            assert_close(array, wanted)
+
+
+@each_file("programs")
+@pytest.mark.parametrize("layout", ["single", "sharded"])
+def test_a_stored_program_and_its_gradient(path, layout):
+    if layout == "sharded" and jax.device_count() < 4:
+        pytest.skip("needs four devices")
+    check_program(load(path), "cuda" if jax.default_backend() == "gpu" else "cpu", layout)
+
+
+def check_cuda_programs():
+    for path in files("programs"):
+        for layout in ("single", "sharded"):
+            print(path.stem, layout, flush=True)
+            check_program(load(path), "cuda", layout)
+
+
+def test_the_stored_cuda_programs_in_the_emulator():
+    """The emulator takes the CPU module's place, and so its targets' names."""
+    program = """
+import sys, builds, conftest
+sys.modules["jax_ops._cpu_baseline"] = builds.import_built("_emulator")
+import test_stored
+test_stored.check_cuda_programs()
+"""
+    variables = {"JAX_OPS_CPU_ISA": "baseline", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    run_python("-c", program, PYTHONPATH="tests", JAX_PLATFORMS="cpu", **variables)
+
+
+def test_a_stored_program_calls_every_target():
+    """A new kernel needs a recording, by tests/stored.py, before it is released."""
+    called = set()
+    for arrays in map(load, files("programs")):
+        for layout in ("single", "sharded"):
+            program = jax.export.deserialize(bytearray(arrays[f"cpu_{layout}"]))
+            called.update(kernel_calls(program.mlir_module() + program.vjp().mlir_module()))
+    targets = {check.is_custom_call() for check in jax_ops.export_checks()}
+    assert {f"jax_ops_{name}" for name in called} == targets
+
+
+@each_file("nnx")
+def test_a_stored_nnx_checkpoint(path, standard_promotion):
+    arrays, (make, *args) = load(path), stored.nnx_layers()[path.stem]
+    layer, state = nnx.eval_shape(lambda: make(rngs=nnx.Rngs(1))), under("state/", arrays)
+    variables = stored.nnx_variables(layer)
+    assert variables.keys() == state.keys()
+    for name, variable in variables.items():
+        is_key = isinstance(variable, nnx.RngKey)
+        value = jax.random.wrap_key_data(state[name]) if is_key else jax.numpy.asarray(state[name])
+        assert (value.shape, value.dtype) == (variable.shape, variable.dtype)
+        variable.set_value(value)
+    assert_close(stored.call_nnx(layer, *args), arrays["training"])
+    layer.eval()
+    assert_close(stored.call_nnx(layer, *args), arrays["evaluation"])
+
+
+@each_file("linen")
+def test_a_stored_linen_checkpoint(path, standard_promotion):
+    arrays, (layer, *args) = load(path), stored.linen_layers()[path.stem]
+    state = under("state/", arrays)
+    fresh = jax.eval_shape(lambda: stored.Parent(layer).init(jax.random.key(1), *args))
+    assert flatten_dict(fresh, sep="/").keys() == state.keys()
+    y, _ = stored.call_linen(layer, unflatten_dict(state, sep="/"), *args)
+    assert_close(y, arrays["training"])
