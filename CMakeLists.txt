@@ -3,6 +3,7 @@ project(jax_ops LANGUAGES CXX)
 
 set(JAX_OPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc is found")
 set(JAX_OPS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES")
+set(JAX_OPS_INSTRUCTION_SETS all CACHE STRING "all, or native for the highest that this machine has")
 option(JAX_OPS_EMULATOR "Build the CUDA emulator and the sanitizers' modules, for the tests" OFF)
 option(JAX_OPS_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -12,6 +13,12 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# With paths relative to the source, builds in other folders find the same objects in the cache.
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}" "${CCACHE}")
+endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
@@ -28,19 +35,26 @@ function(find_python_package package result)
 endfunction()
 
 find_python_package(jaxlib JAXLIB_DIR)
+if(NOT EXISTS "${JAXLIB_DIR}/include/xla/ffi/api/ffi.h")
+  message(FATAL_ERROR "Building jax_ops needs XLA's FFI headers, and ${JAXLIB_DIR} has no "
+          "include/xla/ffi/api/ffi.h. Install jaxlib again from its wheel.")
+endif()
 find_python_package(nanobind NANOBIND_PACKAGE_DIR)
 find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_PACKAGE_DIR}/cmake")
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
-target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_DIR}/include")
 # Quantisation must round exactly where the formulas do, so kernels ask for each FMA by name.
 target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;$<$<BOOL:${JAX_OPS_WERROR}>:-Werror>>")
 
+# Kernels see neither XLA's headers nor Python's, so their objects suit any version of both.
+add_library(xla_headers INTERFACE)
+target_include_directories(xla_headers SYSTEM INTERFACE "${JAXLIB_DIR}/include")
+
 function(add_extension name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
-  target_link_libraries(${name} PRIVATE settings)
+  target_link_libraries(${name} PRIVATE settings xla_headers)
   target_compile_definitions(${name} PRIVATE JAX_OPS_MODULE=${name})
 endfunction()
 
@@ -57,23 +71,37 @@ add_installed_extension(_host ${HOST_SOURCES})
 
 add_library(call OBJECT ${CALL_SOURCES})
 add_library(cpu_runtime OBJECT ${CPU_RUNTIME})
-target_link_libraries(call PRIVATE settings)
-target_link_libraries(cpu_runtime PRIVATE settings)
+target_link_libraries(call PRIVATE settings xla_headers)
+target_link_libraries(cpu_runtime PRIVATE settings xla_headers)
 
 # One extension module for each instruction set. The linker never sees two sets together, so it
 # cannot merge an inline function, even one of the standard library's, across them.
 file(GLOB CPU_KERNELS CONFIGURE_DEPENDS csrc/*/cpu*.cc)
-function(add_cpu_module instruction_set)
-  add_installed_extension(_cpu_${instruction_set} csrc/common/cpu/module.cc ${CPU_KERNELS})
-  target_link_libraries(_cpu_${instruction_set} PRIVATE call cpu_runtime)
-  target_compile_options(_cpu_${instruction_set} PRIVATE ${ARGN})
-endfunction()
+set(FLAGS_baseline "")
+set(FLAGS_avx2 -mavx2 -mfma -mf16c)
+set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
-add_cpu_module(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_module(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_module(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+if(JAX_OPS_INSTRUCTION_SETS STREQUAL "native")
+  try_run(failed compiled "${CMAKE_BINARY_DIR}/native" "${CMAKE_SOURCE_DIR}/csrc/common/highest_set.cc"
+          RUN_OUTPUT_VARIABLE instruction_sets COMPILE_OUTPUT_VARIABLE log)
+  if(failed OR NOT compiled)
+    message(FATAL_ERROR "Cannot tell this machine's instruction set: ${log}")
+  endif()
+elseif(NOT JAX_OPS_INSTRUCTION_SETS STREQUAL "all")
+  message(FATAL_ERROR "JAX_OPS_INSTRUCTION_SETS must be all or native, got ${JAX_OPS_INSTRUCTION_SETS}")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(instruction_sets baseline avx2 avx512)
+else()
+  set(instruction_sets baseline)
 endif()
+
+foreach(name ${instruction_sets})
+  add_library(kernels_${name} OBJECT ${CPU_KERNELS})
+  target_link_libraries(kernels_${name} PRIVATE settings)
+  target_compile_options(kernels_${name} PRIVATE ${FLAGS_${name}})
+  add_installed_extension(_cpu_${name} csrc/common/cpu/module.cc)
+  target_link_libraries(_cpu_${name} PRIVATE kernels_${name} call cpu_runtime)
+endforeach()
 
 file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/*/*.cu)
 file(GLOB CUDA_HANDLERS CONFIGURE_DEPENDS csrc/common/cuda/*.cc)
@@ -104,7 +132,7 @@ if(build_cuda)
   add_library(cuda_kernels OBJECT ${CUDA_KERNELS})
   target_link_libraries(cuda_kernels PRIVATE settings)
   target_compile_options(cuda_kernels PRIVATE --fmad=false)
-  if(JAX_OPS_WERROR)
+  if(JAX_OPS_EMULATOR)  # The tests' build is always strict, since a spill is a fault to them.
     # nvcc drops empty initialisers on the way to the host compiler, which would then miss them.
     target_compile_options(cuda_kernels PRIVATE --Werror=all-warnings
       -Xcompiler=-Wall,-Wextra,-Werror,-Wno-missing-field-initializers

@@ -1,10 +1,17 @@
 # Every target sets up what it needs in .venv.
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-BUILD := release
+# `make run` builds only what this machine can run. The tests add the rest, in the same folder.
+SETS ?= native
+CUDA ?= $(or $(JAX_OPS_CUDA),$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF))
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+# Leaves out pip's and CMake's chatter, and keeps the compiler's progress and messages.
+SHOW_PROGRESS := grep --line-buffered -vE '^ *(-- |\*\*\* |(Using|Obtaining|Checking|Running|Preparing|Building|Created|Stored|Successfully|Installing|Attempting|Found|Uninstalling|Removing|loading) )'
 
 .PHONY: run example peers test test-all lint format bench build test-build gpu-check package-check clean
 
@@ -46,13 +53,13 @@ $(VENV)/peers.stamp: $(VENV)/examples.stamp
 
 # Without build isolation, so that build/ is reused and only changed files compile again.
 build: $(VENV)/tools.stamp
-	@echo "Compiling the kernels. The first time takes a few minutes."
-	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --disable-pip-version-check \
-	  --no-build-isolation --no-deps --editable . --config-settings=build-dir=build/$(BUILD)
+	@PATH="$(abspath $(BIN)):$$PATH" JAX_OPS_INSTRUCTION_SETS=$(SETS) JAX_OPS_CUDA=$(CUDA) \
+	  $(BIN)/python -m pip install --verbose --disable-pip-version-check --no-build-isolation --no-deps \
+	  --editable . --config-settings=build-dir=build/dev 2>&1 | $(SHOW_PROGRESS)
 
-# Also builds the CUDA emulator, and makes warnings and register spills errors.
+# Every instruction set, CUDA if there is an nvcc, the CUDA emulator and the sanitizers' modules.
 test-build: $(VENV)/dev.stamp
-	@JAX_OPS_WERROR=ON JAX_OPS_EMULATOR=ON $(MAKE) --no-print-directory build BUILD=test
+	@JAX_OPS_EMULATOR=ON $(MAKE) --no-print-directory build SETS=all CUDA=$(or $(JAX_OPS_CUDA),AUTO)
 
 # Uses the machine's own Python and packages, and no network.
 gpu-check:

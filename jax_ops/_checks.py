@@ -1,6 +1,7 @@
 """Checks on arguments. Each error names the op, the argument, the expectation and the value."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ AnyArray = jax.Array | np.ndarray
 ArrayOrList = ArrayLike | Sequence[Any]
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+# No processor has more bits of address. XLA aborts on some larger arrays, instead of failing.
+_ADDRESS_BITS = 57
 IMPLEMENTATIONS = ("auto", "ffi", "xla")
 
 
@@ -39,13 +42,15 @@ class Checks:
         if isinstance(value, jax.Array):
             return value
         try:
-            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-            array = jnp.asarray(value) if traced else np.asarray(value)
+            plain = jax.tree.map(from_tensor, value)
+            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(plain))
+            array = jnp.asarray(plain) if traced else np.asarray(plain)
         except (TypeError, ValueError):
             self.refuse(name, "be an array", f"a ragged {type(value).__name__}", TypeError)
         if array.dtype.kind in "OSU":
             self.refuse(name, "be an array of numbers", repr(value)[:80], TypeError)
-        return array
+        # Binary files may give big-endian arrays, which JAX does not take.
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
     def floats(self, name: str, value: Any) -> AnyArray:
         array = self.array(name, value)
@@ -78,6 +83,17 @@ class Checks:
         ):
             expected = ", ".join(map(str, extents)) + "," * (len(extents) == 1)
             self.refuse(name, f"have shape ({expected}) {why}".strip(), array.shape)
+
+    def static(self, name: str, shape: Sequence[Any]) -> None:
+        if any(map(jax.export.is_symbolic_dim, shape)):
+            raise ValueError(f"{self.op}: {name} needs static shapes, got {tuple(shape)}")
+
+    def addressable(self, name: str, shape: Sequence[Any], dtype: DTypeLike) -> None:
+        """An empty axis counts as 1, since strides are still taken over the others."""
+        extents = (max(extent, 1) for extent in shape if not jax.export.is_symbolic_dim(extent))
+        if math.prod(extents) * np.dtype(dtype).itemsize >= 2**_ADDRESS_BITS:
+            expected = f"be small enough to address, under 2^{_ADDRESS_BITS} bytes"
+            self.refuse(name, expected, f"shape {tuple(shape)}")
 
     def integer(self, name: str, value: Any, low: int, high: int | None = None) -> int:
         try:
@@ -141,6 +157,16 @@ class Checks:
 
 
 def is_sequence(value: Any) -> bool:
-    if isinstance(value, jax.Array | np.ndarray):
+    if hasattr(value, "ndim"):  # An array or a tensor, of any library.
         return value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def from_tensor(value: Any) -> Any:
+    """NumPy refuses a torch tensor that needs a gradient, is on a GPU, or is bfloat16."""
+    if not hasattr(value, "detach"):
+        return value
+    value = value.detach().cpu()
+    if "bfloat16" in str(value.dtype):
+        return np.asarray(value.float()).astype(jnp.bfloat16)
+    return np.asarray(value)

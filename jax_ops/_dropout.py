@@ -78,6 +78,7 @@ def dropout_mask(
     check = Checks("dropout_mask")
     extents: Any = shape if is_sequence(shape) else [shape]
     shape = tuple(check.integer("shape", extent, 0) for extent in extents)
+    check.addressable("the mask", shape, bool)
     options = _Options(check.implementation(implementation), shape, _parse_axes(check, axis, shape))
     return _dropout_mask(_parse_key(check, key), _parse_rate(check, rate), options=options)
 
@@ -104,7 +105,7 @@ def dropout_with_mask(
     if check.flag("deterministic", deterministic):
         return _evaluate(x, rate, upscale)
     keep = mask.astype(bool).reshape((1,) * (x.ndim - mask.ndim) + mask.shape)
-    return _apply_stored(x, keep, rate, upscale)
+    return _apply_stored(x, keep, rate, options=upscale)
 
 
 def _parse_rate(check: Checks, rate: Any) -> AnyArray:
@@ -141,6 +142,9 @@ def _parse_axes(check: Checks, axis: Any, shape: tuple[int, ...]) -> tuple[int, 
 
 def _key_words(key: jax.Array) -> jax.Array:
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if typed:
+        # Reading a key's data does not use it up for jax.debug_key_reuse. This idle draw does.
+        jax.random.bits(key, (0,), np.uint32)
     words = (jax.random.key_data(key) if typed else key).reshape(-1)[:4]
     return jnp.pad(words, (0, 4 - words.size))
 
@@ -150,11 +154,13 @@ def _clip_rate(rate: ArrayLike, dtype: Any) -> jax.Array:
 
 
 def _evaluate(x: AnyArray, rate: AnyArray, upscale: bool) -> jax.Array:
-    x = jnp.asarray(x)
-    if upscale:
-        return x
+    return jnp.asarray(x) if upscale else _downscale(x, rate, options=None)
+
+
+@_ffi.jit_op(lambda x, *_: x.ndim)
+def _downscale(x: jax.Array, rate: jax.Array, options: None) -> jax.Array:
     rate = _clip_rate(rate, x.dtype)
-    return (x.astype(rate.dtype) * (1 - rate)).astype(x.dtype)
+    return (_ffi.batched_with(x, rate).astype(rate.dtype) * (1 - rate)).astype(x.dtype)
 
 
 @_ffi.jit_op(lambda x, *_: x.ndim)
@@ -175,6 +181,7 @@ def _dropout_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Arr
 
 
 def _plain_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Array:
+    Checks("dropout").static("the mask", options.mask_shape)
     draws = _philox.draws(key.reshape(4), options.first_index, options.mask_shape)
     threshold = jnp.round(rate.reshape(()).astype(jnp.float32) * 65536)
     return draws.astype(jnp.float32) >= threshold
@@ -187,8 +194,9 @@ def _apply(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax
     return jnp.where(keep, x.astype(rate.dtype) * factor, 0).astype(x.dtype)
 
 
-@jax.jit(static_argnames="upscale")
+@_ffi.jit_op(lambda x, *_: x.ndim)
 def _apply_stored(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax.Array:
+    x = _ffi.batched_with(x, keep, rate)
     return _apply(x, keep, _clip_rate(rate, x.dtype), upscale)
 
 

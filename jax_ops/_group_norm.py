@@ -107,7 +107,7 @@ def _mean(x: jax.Array) -> jax.Array:
 def _group_mean(values: jax.Array, options: Options) -> jax.Array:
     """Gives each of (N, C) values its group's mean."""
     width = values.shape[1] // options.num_groups
-    groups = values.reshape(len(values), options.num_groups, width)
+    groups = values.reshape(values.shape[0], options.num_groups, width)
     # About the first, so that equal values have exactly their own mean.
     first = jax.lax.stop_gradient(groups[..., :1])
     means = first + (groups - first).sum(2, keepdims=True) / max(width, 1)
@@ -173,7 +173,7 @@ def _plain_backward(
 
 
 def _x_and_rows(rows: int) -> Callable[..., list[tuple[tuple[int, ...], Any]]]:
-    return lambda x, scale, *_: [(x.shape, x.dtype), ((len(x), rows, x.shape[2]), scale.dtype)]
+    return lambda x, scale, *_: [(x.shape, x.dtype), ((x.shape[0], rows, x.shape[2]), scale.dtype)]
 
 
 _forward = _ffi.Kernel("group_norm_forward", twin=_plain_forward, results=_x_and_rows(4))
@@ -202,12 +202,12 @@ def native_recompute(options: Options, saved: Any, after: jax.Array) -> jax.Arra
 def native_backward(options: Options, saved: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
     x, operands, shift = saved
     dx, gradients = _backward(_flatten(x), *operands, _flatten(dy), options=options, split=1)
-    total = gradients.sum(0, keepdims=True)
+    total = _ffi.ordered_sum(gradients, range(1))
     return (
         dx.reshape(x.shape),
         total[:, 0],
         total[:, 1],
-        (total if len(shift) == 1 else gradients)[:, 2],
+        (total if shift.shape[0] == 1 else gradients)[:, 2],
     )
 
 

@@ -144,7 +144,14 @@ def _align(
     vector = jax.lax.broadcast_shapes(*(value.shape for value in pair))
     shape = [n if vector and axis == options.axis else 1 for axis, n in enumerate(x.shape)]
     wide = wide_dtype(x.dtype)
-    return [jnp.broadcast_to(value.astype(wide), vector).reshape(shape) for value in pair]
+
+    def aligned(value: jax.Array) -> jax.Array:
+        value = value.astype(wide)
+        if value.shape != vector:
+            value = _ffi.repeat(value, vector[0], options.implementation)
+        return value.reshape(shape)
+
+    return [aligned(value) for value in pair]
 
 
 @_ffi.jit_op(lambda x, *_: x.ndim)
@@ -156,10 +163,12 @@ def _lsq(
     options: _Options,
 ) -> jax.Array:
     grad_scale = jax.lax.stop_gradient(grad_scale).astype(wide_dtype(x.dtype))
-    scale, zero_point = (
-        _straight_through(grad_scale * value, value)
-        for value in _align(x, scale, zero_point, options)
-    )
+
+    def with_scaled_gradient(value: jax.Array) -> jax.Array:
+        path = _ffi.batched_with(value, grad_scale, implementation=options.implementation)
+        return _straight_through(grad_scale * path, value)
+
+    scale, zero_point = map(with_scaled_gradient, _align(x, scale, zero_point, options))
     return (_plain if options.implementation == "xla" else _native)(x, scale, zero_point, options)
 
 

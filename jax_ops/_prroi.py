@@ -69,6 +69,8 @@ def prroi_pool(
         check.positive("spatial_scale", spatial_scale),
         layout == "NCHW",
     )
+    channels = x.shape[-3 if options.channels_first else -1]
+    check.addressable("the result", (*rois.shape[:-1], *options.output_size, channels), x.dtype)
     return _prroi_pool(x, rois, options=options)
 
 
@@ -83,6 +85,8 @@ def _prroi_pool(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
 
 
 # The plain-JAX definition. csrc/prroi/geometry.h has the same formulas.
+
+_LONGEST_SUM, _PIECE = 2048, 128
 
 
 def _moving_with(path: jax.Array, value: jax.Array) -> jax.Array:
@@ -142,11 +146,37 @@ def _weights_jvp(bins: int, size: int, edges: Any, moves: Any) -> tuple[jax.Arra
     return _weights(low, high, bins, size), change
 
 
+def _sum_over(letter: str, subscripts: str, *operands: jax.Array) -> jax.Array:
+    """An einsum. It takes a very long axis in pieces, since a float32 sum of like terms drifts."""
+    axes = [names.index(letter) for names in subscripts.partition("->")[0].split(",")]
+    length = operands[0].shape[axes[0]]
+    if length <= _LONGEST_SUM:
+        return jnp.einsum(subscripts, *operands, precision="highest")
+    count = -(-length // _PIECE)
+
+    def in_pieces(array: jax.Array, axis: int) -> jax.Array:
+        margins = [(0, (count * _PIECE - length) * (other == axis)) for other in range(array.ndim)]
+        cut = (*array.shape[:axis], count, _PIECE, *array.shape[axis + 1 :])
+        return jnp.moveaxis(jnp.pad(array, margins).reshape(cut), axis, 0)
+
+    def add_piece(sums: Any, pieces: Any) -> tuple[Any, None]:
+        """Kahan's summation, which carries what each addition has rounded away."""
+        total, excess = sums
+        term = jnp.einsum(subscripts, *pieces, precision="highest") - excess
+        grown = total + term
+        return (grown, jnp.where(jnp.isfinite(grown), (grown - total) - term, 0)), None
+
+    pieces = list(map(in_pieces, operands, axes))
+    zeros = jnp.zeros_like(jnp.einsum(subscripts, *(piece[0] for piece in pieces)))
+    return jax.lax.scan(add_piece, (zeros, zeros), pieces)[0][0]
+
+
 def _plain(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
     if rois.ndim == 3:
         return jax.vmap(lambda images, boxes: _plain(images, boxes, options))(x, rois)
     axes = "nchw" if options.channels_first else "nhwc"
     images, height, width = (x.shape[axes.index(axis)] for axis in "nhw")
+    Checks("prroi_pool").static("a stack of maps", (images, height, width))
     index = jnp.trunc(rois[:, 0]) if rois.shape[1] == 5 else jnp.zeros_like(rois[:, 0])
     boxes = rois[:, -4:] * options.spatial_scale
     valid = (index < images) & jnp.isfinite(boxes).all(1)
@@ -162,8 +192,12 @@ def _plain(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
     on_image = index[:, None] == np.arange(images, dtype=index.dtype)[None]
     down = jnp.where(on_image[:, None, :, None], down[:, :, None, :], 0)
     out = "rcpq" if options.channels_first else "rpqc"
-    rows = jnp.einsum(f"rpnh,{axes}->rpwc", down, x.astype(wide), precision="highest")
-    pooled = jnp.einsum(f"rqw,rpwc->{out}", across, rows, precision="highest")
+    if width <= max(height, _LONGEST_SUM):
+        rows = _sum_over("h", f"rpnh,{axes}->rpwc", down, x.astype(wide))
+        pooled = _sum_over("w", f"rqw,rpwc->{out}", across, rows)
+    else:  # The long axis goes first, or the gradient of `down` would sum over it in one piece.
+        columns = _sum_over("w", f"rqw,{axes}->rqnhc", across, x.astype(wide))
+        pooled = _sum_over("h", f"rpnh,rqnhc->{out}", down, columns)
 
     # Through the coordinates, so that their gradients are NaN too.
     poison = (jnp.where(invalid[:, None], boxes, 0).sum(1) * jnp.where(invalid, jnp.nan, 0)).astype(

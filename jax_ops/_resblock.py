@@ -1,6 +1,7 @@
 """The residual block of diffusion UNets and VAEs, which saves two activations for its gradient."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops import _ffi, _group_norm, _state_dict
+from jax_ops import _ffi, _group_norm, _image_conv, _state_dict
 from jax_ops._checks import Checks, wide_dtype
-from jax_ops.octree._sparse_conv import sum_rows
 
 Params = dict[str, dict[str, Any]]
 
@@ -164,8 +164,14 @@ def _parse_layers(
 
 @_ffi.jit_op(lambda *_: 1)
 def _resblock(x: jax.Array, params: Params, temb: jax.Array | None, options: _Options) -> jax.Array:
+    return (_block if options.implementation == "xla" else _native)(x, params, temb, options)
+
+
+def _block(x: jax.Array, params: Params, temb: jax.Array | None, options: _Options) -> jax.Array:
     wide = wide_dtype(x.dtype)
-    run = _plain_half if options.implementation == "xla" else _native_half
+    is_twin = options.implementation == "xla"
+    run = _plain_half if is_twin else _native_half
+    convolve = _image_conv.plain if is_twin else _image_conv.ordered
 
     def half(x: jax.Array, norm: Any, shift: jax.Array | None, conv: Any) -> jax.Array:
         parameters = _group_norm.align(x, norm["scale"], norm["bias"], shift)
@@ -179,13 +185,26 @@ def _resblock(x: jax.Array, params: Params, temb: jax.Array | None, options: _Op
     if temb is not None:
         kernel = params["time_emb_proj"]["kernel"].astype(wide)
         shift += bias("time_emb_proj")
-        shift += jnp.dot(jax.nn.silu(temb.astype(wide)), kernel, precision=options.precision)
+        pixels = jax.nn.silu(temb.astype(wide))[:, None, None]
+        projected = convolve(pixels, kernel[None, None], options.precision)[:, 0, 0]
+        shift = _ffi.repeat(shift[0], x.shape[0], options.implementation) + projected
     hidden = half(x, params["norm1"], None, params["conv1"])
     y, offset = half(hidden, params["norm2"], shift, params["conv2"]), bias("conv2")
     if "conv_shortcut" in params:
-        x = _convolve(x, params["conv_shortcut"]["kernel"], options)
+        x = convolve(x, params["conv_shortcut"]["kernel"], options.precision)
         offset += bias("conv_shortcut")
-    return (_plain_sum if options.implementation == "xla" else _native_sum)(y, x, offset, options)
+    return (_plain_sum if is_twin else _native_sum)(y, x, offset, options)
+
+
+def _block_forward(x: jax.Array, params: Params, temb: Any, options: _Options) -> tuple[Any, Any]:
+    """Differentiates every part, whichever gradients are wanted.
+
+    A part that was left out would stay a `custom_vjp`, and refuse an outer forward-mode derivative.
+    """
+    return jax.vjp(functools.partial(_block, options=options), x, params, temb)
+
+
+_native = _ffi.differentiable(_block_forward, lambda options, pull_back, dy: pull_back(dy))
 
 
 def _plain_sum(y: jax.Array, x: jax.Array, offset: jax.Array, options: _Options) -> jax.Array:
@@ -194,9 +213,7 @@ def _plain_sum(y: jax.Array, x: jax.Array, offset: jax.Array, options: _Options)
 
 
 def _sum_backward(options: _Options, _: None, dy: jax.Array) -> tuple[jax.Array, ...]:
-    rows = jax.lax.collapse(dy, 1, 3)
-    every = jnp.ones_like(dy, bool, shape=rows.shape[1:2])
-    return dy, dy, jax.vmap(lambda own: sum_rows(own, every, options))(rows).sum(0, keepdims=True)
+    return dy, dy, _ffi.ordered_sum(dy, range(3))[0, 0]
 
 
 _native_sum = _ffi.differentiable(
@@ -216,67 +233,28 @@ def _computed_once(y: jax.Array) -> jax.Array:
 _computed_once.defjvp(lambda primals, tangents: (_computed_once(*primals), tangents[0]))
 
 
-def _convolve(x: jax.Array, kernel: jax.Array, options: _Options) -> jax.Array:
-    # XLA can count the kernel's gradient twice if height or width is sharded. The norms need them
-    # whole in any case.
-    y = jax.lax.conv_general_dilated(
-        _ffi.keep_whole(x, (1, 2)),
-        kernel.astype(x.dtype),
-        (1, 1),
-        "SAME",
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=options.precision,
-    )
-    return _ffi.keep_whole(y, (1, 2))
-
-
-def _kernel_gradient(
-    x: jax.Array, kernel: jax.Array, dy: jax.Array, options: _Options
-) -> jax.Array:
-    def transposed() -> jax.Array:
-        return jax.linear_transpose(lambda k: _convolve(x, k, options), kernel)(dy)[0]
-
-    def tap_by_tap() -> jax.Array:
-        """On the CPU, XLA's matrix products are three times as fast as that convolution."""
-        margins = [((extent - 1) // 2, extent // 2) for extent in kernel.shape[:2]]
-        planes = jnp.moveaxis(x, 3, 0)
-        padded = jnp.pad(planes, [(0, 0), (0, 0), *margins])
-
-        def product(corner: jax.Array) -> jax.Array:
-            start = (jnp.zeros_like(corner[0]),) * 2 + (corner[0], corner[1])
-            window = jax.lax.dynamic_slice(padded, start, planes.shape)
-            return jnp.tensordot(window, dy, 3, precision=options.precision)
-
-        # A loop, so that only one window is in memory at a time.
-        corners = np.array([*np.ndindex(kernel.shape[:2])], np.int32)
-        return jax.lax.map(product, corners).reshape(kernel.shape).astype(kernel.dtype)
-
-    return jax.lax.platform_dependent(cpu=tap_by_tap, default=transposed)
-
-
 # Half a block: GroupNorm, SiLU and a convolution without its bias.
 
 
 def _plain_half(
     x: jax.Array, scale: Any, bias: Any, shift: Any, kernel: jax.Array, options: _Options
 ) -> jax.Array:
-    return _convolve(_group_norm.plain(x, scale, bias, shift, options), kernel, options)
+    activated = _group_norm.plain(x, scale, bias, shift, options)
+    return _image_conv.plain(activated, kernel, options.precision)
 
 
 def _half_forward(
     x: jax.Array, scale: Any, bias: Any, shift: Any, kernel: jax.Array, options: _Options
 ) -> tuple[jax.Array, tuple[Any, jax.Array]]:
     activated, saved = _group_norm.native_forward(x, scale, bias, shift, options)
-    return _convolve(activated, kernel, options), (saved, kernel)
+    return _image_conv.forward(activated, kernel, options.precision), (saved, kernel)
 
 
 def _half_backward(options: _Options, residuals: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
     saved, kernel = residuals
-    x = saved[0]
-    # Transposing, unlike jax.vjp, runs no forward convolution.
-    (dactivated,) = jax.linear_transpose(lambda a: _convolve(a, kernel, options), x)(dy)
+    dactivated = _image_conv.input_gradient(dy, kernel, options.precision)
     activated = _group_norm.native_recompute(options, saved, after=dactivated)
-    dkernel = _kernel_gradient(activated, kernel, dy, options)
+    dkernel = _image_conv.kernel_gradient(activated, kernel, dy, options.precision)
     return *_group_norm.native_backward(options, saved, dactivated), dkernel
 
 

@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-
-from jax_ops._checks import Checks
+from jax_ops._checks import Checks, from_tensor
 
 
 def parse_mapping(check: Checks, name: str, value: Any) -> Mapping[str, Any]:
@@ -24,7 +21,7 @@ def entries_under(check: Checks, state_dict: Any, prefix: Any) -> tuple[str, dic
         check.refuse("prefix", "be a str", repr(prefix), TypeError)
     prefix = prefix.removesuffix(".") + "." if prefix else ""
     keys = (key for key in state_dict if key.startswith(prefix))
-    return prefix, {key.removeprefix(prefix): _from_tensor(state_dict[key]) for key in keys}
+    return prefix, {key.removeprefix(prefix): from_tensor(state_dict[key]) for key in keys}
 
 
 def check_names(check: Checks, what: str, wanted: Sequence[str], given: Sequence[str]) -> None:
@@ -39,13 +36,3 @@ def check_names(check: Checks, what: str, wanted: Sequence[str], given: Sequence
 def _abridged(names: list[str]) -> str:
     """A wrong prefix leaves a whole model over."""
     return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
-
-
-def _from_tensor(value: Any) -> Any:
-    """NumPy refuses a torch tensor that needs a gradient, is on a GPU, or is bfloat16."""
-    if not hasattr(value, "detach"):
-        return value
-    value = value.detach().cpu()
-    if "bfloat16" in str(value.dtype):
-        return np.asarray(value.float()).astype(jnp.bfloat16)
-    return np.asarray(value)

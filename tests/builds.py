@@ -4,7 +4,7 @@ import importlib.machinery
 import importlib.util
 import pathlib
 
-BUILD = pathlib.Path(__file__).parent.parent / "build" / "test"
+BUILD = pathlib.Path(__file__).parent.parent / "build" / "dev"
 
 
 def import_built(name):

@@ -20,7 +20,7 @@ if jax.__version__.startswith("0.10."):
 gc.set_threshold(200_000, 20, 100)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -7,17 +7,19 @@ import dataclasses
 import functools
 import importlib
 import itertools
+import re
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jax_ops
 from jax_ops._ffi import backends, custom_call
 from sharding import ShardingContract
-from support import assert_close, assert_equal, f64, kernel_calls, normal
+from support import assert_close, assert_equal, f64, kernel_calls, normal, own_kernels
 from tools.gpu_check import OPS
 
 
@@ -33,6 +35,8 @@ class Case:
     roundings: int = 1
     # By kernel, the (buffer, axis) pairs whose size no other buffer fixes. Axes count from the end.
     free_axes: dict[str, set] = dataclasses.field(default_factory=dict)
+
+    cpu_only: bool = False  # Whether its kernels have no CUDA form.
 
     def function(self, implementation):
         return functools.partial(self.op, implementation=implementation)
@@ -159,9 +163,13 @@ class Contract(ShardingContract):
 
     def test_compiled_gradient_calls_the_kernels(self, case, rng):
         inputs, _ = case.sample(rng)
-        for implementation, kernels in (("auto", case.kernels), ("xla", ())):
+
+        def compiled(implementation):
             run = jax.jit(case.with_gradients(case.function(implementation)))
-            assert kernel_calls(run.lower(*inputs).compile().as_text()) == sorted(kernels)
+            return run.lower(*inputs).compile().as_text()
+
+        assert own_kernels(compiled("auto")) == sorted(case.kernels)
+        assert not case.kernels or kernel_calls(compiled("xla")) == []
 
     def test_vmap_over_each_subset_is_one_call(self, case, implementation, rng):
         indices = range(case.arity)
@@ -177,7 +185,9 @@ class Contract(ShardingContract):
             case.check(compiled(*inputs), case.summed(expected, mapped), inputs)
             assert lowered.as_text().count("stablehlo.while") == loops
             if implementation == "ffi":
-                assert kernel_calls(compiled.as_text()) == sorted(case.kernels)
+                assert own_kernels(compiled.as_text()) == sorted(case.kernels)
+            elif case.kernels:
+                assert kernel_calls(compiled.as_text()) == []
 
     def test_vmap_of_grad_on_the_last_axis(self, case, implementation, rng):
         inputs, expected = case.batch(rng, range(case.arity))
@@ -255,6 +265,25 @@ class Contract(ShardingContract):
             assert_close(found, expected, 1e-10)
 
     @pytest.mark.transformation
+    def test_mixed_second_derivatives(self, case, x64, rng):
+        """Forward mode along one argument, of the gradient for another."""
+        (_, *args), _ = case.sample(rng, np.float64)
+        first, last = case.differentiable[0], case.differentiable[-1]
+        for inner, outer in {(first, last), (last, first)}:
+            tangent = normal(rng, args[outer].shape, np.float64)
+
+            def product(implementation, inner=inner, outer=outer, tangent=tangent):
+                def loss(*args):
+                    return jnp.sin(case.op(*args, implementation=implementation)).sum()
+
+                def gradient(moving):
+                    return jax.grad(loss, inner)(*args[:outer], moving, *args[outer + 1 :])
+
+                return jax.jit(lambda at: jax.jvp(gradient, [at], [tangent])[1])(args[outer])
+
+            assert_close(product("ffi"), product("xla"), 1e-10)
+
+    @pytest.mark.transformation
     def test_hessians_with_scan_match_those_on_the_twin(self, case, x64, rng):
         """On a plane through all the arguments, so that the Hessian is small."""
         (_, *args), _ = case.sample(rng, np.float64)
@@ -281,6 +310,8 @@ class Contract(ShardingContract):
     @pytest.mark.numerics
     @pytest.mark.one_in(2)
     def test_handlers_refuse_mismatched_buffers(self, case, rng, monkeypatch):
+        if not case.kernels:
+            pytest.skip("it is plain JAX")
         step = case.with_gradients(case.function("ffi"))
         assert_mismatches_are_refused(step, case.sample(rng)[0], case.free_axes, monkeypatch)
 
@@ -288,28 +319,65 @@ class Contract(ShardingContract):
         inputs, expected = case.sample(rng)
         run = jax.jit(case.with_gradients(case.function("auto")))
         exported = jax.export.export(run, disabled_checks=jax_ops.export_checks())(*inputs)
-        case.check(exported.call(*inputs), expected, inputs)
+        case.check(jax.export.deserialize(exported.serialize()).call(*inputs), expected, inputs)
+
+    @pytest.mark.transformation
+    def test_a_symbolic_shape_works_or_is_named(self, case, implementation, rng):
+        """Each axis of the data in turn, with every other axis of that size."""
+        (_, *args), (expected, *_) = case.sample(rng)
+
+        def run(*args):
+            y = case.op(*args, implementation=implementation)
+            return case.with_gradients(case.function(implementation))(y, *args)
+
+        export = jax.export.export(jax.jit(run), disabled_checks=jax_ops.export_checks())
+        (symbol,) = jax.export.symbolic_shape("symbol")
+        for size in set(args[0].shape):
+            shapes = ([symbol if n == size else n for n in arg.shape] for arg in args)
+            try:
+                exported = export(*map(jax.ShapeDtypeStruct, shapes, (arg.dtype for arg in args)))
+            except ValueError as error:
+                assert re.search("needs static shapes|must .*symbol", str(error))
+            else:
+                assert_close(exported.call(*args)[0], expected)
+
+    @pytest.mark.transformation
+    def test_checkify_finds_no_fault(self, case, implementation, rng):
+        """On finite input: some cases put NaN on padding, which is a fault to checkify."""
+        args = [np.nan_to_num(arg) for arg in case.make(rng, np.dtype(np.float32))]
+        inputs, expected = case.sample(rng, args=args)
+        run = case.with_gradients(case.function(implementation))
+        error, found = jax.jit(checkify.checkify(run, checkify.all_checks))(*inputs)
+        assert error.get() is None
+        case.check(found, expected, inputs)
 
     @pytest.mark.transformation
     def test_lowering_for_cuda_finds_its_kernels(self, case, rng):
         if "cuda" not in backends.BACKENDS:
             pytest.skip("built without nvcc")
         inputs, _ = case.sample(rng)
-        traced = jax.jit(case.with_gradients(case.function("ffi"))).trace(*inputs)
-        called = set(kernel_calls(traced.lower(lowering_platforms=("cuda",)).as_text()))
-        assert set(case.kernels) == called <= set(backends.BACKENDS["cuda"].module.handlers)
+        if case.cpu_only:
+            assert_no_kernel_on("cuda", case, inputs)
+        else:
+            called = set(own_kernels(lowered_for("cuda", case, "ffi", inputs)))
+            assert set(case.kernels) == called <= set(backends.BACKENDS["cuda"].module.handlers)
 
     @pytest.mark.transformation
     def test_other_platforms_get_plain_jax(self, case, rng):
-        inputs, _ = case.sample(rng)
+        assert_no_kernel_on("tpu", case, case.sample(rng)[0])
 
-        def lower(implementation):
-            traced = jax.jit(case.with_gradients(case.function(implementation))).trace(*inputs)
-            return traced.lower(lowering_platforms=("tpu",)).as_text()
 
-        assert kernel_calls(lower("auto")) == []
-        with pytest.raises(ValueError, match="implementation must be 'auto' or 'xla' on tpu"):
-            lower("ffi")
+def lowered_for(platform, case, implementation, inputs):
+    traced = jax.jit(case.with_gradients(case.function(implementation))).trace(*inputs)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def assert_no_kernel_on(platform, case, inputs):
+    called = kernel_calls(lowered_for(platform, case, "auto", inputs))
+    assert set(called) <= ({"ordered_sum"} if platform == "cuda" else set())
+    if case.kernels:
+        with pytest.raises(ValueError, match=f"must be 'auto' or 'xla' on {platform}, where"):
+            lowered_for(platform, case, "ffi", inputs)
 
 
 def assert_mismatches_are_refused(function, arguments, free_axes, monkeypatch):
@@ -326,6 +394,8 @@ def assert_mismatches_are_refused(function, arguments, free_axes, monkeypatch):
     assert calls
     for target, (types, operands, attributes) in calls.items():
         (kernel,) = kernel_calls(f"custom_call @{target}")
+        if kernel == "ordered_sum" and kernel not in free_axes:  # It has a test of its own.
+            continue
         assert handler_accepts(target, types, operands, attributes)
         accepted = set()
         for index, (shape, dtype) in enumerate(types):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from support import assert_close, kernel_calls, normal
+from support import assert_close, normal, own_kernels
 
 OTHER_KINDS = "Explicit", "Manual", "Manual+Auto", "Manual+Explicit"
 KINDS = "Auto", *(pytest.param(kind, marks=pytest.mark.transformation) for kind in OTHER_KINDS)
@@ -190,7 +190,7 @@ class ShardingContract:
             compiled = jax.jit(run).lower(*inputs).compile()
             case.check(compiled(*inputs), case.summed(expected, [0]), inputs)
         if implementation == "ffi":
-            assert kernel_calls(compiled.as_text()) == sorted(case.kernels)
+            assert own_kernels(compiled.as_text()) == sorted(case.kernels)
         # A result that the mesh does not divide is gathered on its way out of the program.
         assert size % 4 or "all-gather" not in compiled.as_text()
 

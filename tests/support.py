@@ -105,6 +105,11 @@ def kernel_calls(text):
     )
 
 
+def own_kernels(text):
+    """Without the ordered sums, whose number depends on which arguments are shared."""
+    return [name for name in kernel_calls(text) if name != "ordered_sum"]
+
+
 def run_python(*args, cwd=ROOT, check=True, **environment):
     result = subprocess.run(
         [sys.executable, *map(str, args)],
@@ -118,9 +123,14 @@ def run_python(*args, cwd=ROOT, check=True, **environment):
     return result
 
 
-def run_function(function, *args, **environment):
-    """Calls a function of a test module in a new process, and gives what it prints."""
+def run_function(function, *args, default_flags=False, **environment):
+    """Calls a function of a test module in a new process, and gives what it prints.
+
+    With `default_flags`, XLA compiles as it does for users, and not as quickly as it can.
+    """
     module, name = function.__module__, function.__name__
-    program = f"import conftest, {module}; {module}.{name}(*{args!r})"
-    environment |= {"PYTHONPATH": str(ROOT / "tests"), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    return run_python("-c", program, **environment).stdout
+    program = f"import {module}; {module}.{name}(*{args!r})"
+    if not default_flags:
+        program = f"import conftest; {program}"
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    return run_python("-c", program, PYTHONPATH=str(ROOT / "tests"), **environment).stdout

@@ -1,15 +1,17 @@
 """Loading, the choice of instruction set, and handlers that are called wrongly."""
 
+import tomllib
 import types
 
 import jax
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import jax_ops
 from jax_ops._ffi import backends, kernel
 from sharding import mesh_of
-from support import assert_equal, compilation_cache, kernel_calls, normal, run_python
+from support import ROOT, assert_equal, compilation_cache, kernel_calls, normal, run_python
 
 AVAILABLE = backends.host.instruction_sets()
 REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
@@ -31,14 +33,73 @@ def test_the_variable_lowers_the_instruction_set_and_never_raises_it():
     assert choose(["baseline", "avx2", "avx512"], "avx2") == "avx2"
     with pytest.raises(ValueError, match=r"JAX_OPS_CPU_ISA must be one of baseline, .*got 'sse'"):
         choose(AVAILABLE, "sse")
+    with pytest.raises(
+        ImportError, match=r"no kernels .* within JAX_OPS_CPU_ISA=baseline.*SETS=all"
+    ):
+        choose(["avx2"], "baseline")
 
 
 @pytest.mark.parametrize("step", [(0, 1), (1, 0)])
 def test_a_module_newer_than_jaxlib_is_refused_before_it_registers(step):
     major, minor = np.add(backends.runtime_ffi_version(), step).tolist()
     module = types.SimpleNamespace(ffi_version=(major, minor))  # Without handlers to register.
-    with pytest.raises(ImportError, match=f"built for XLA FFI {major}.{minor}, but jaxlib"):
+    with pytest.raises(ImportError, match=f"built for XLA FFI {major}.{minor}, but .*Upgrade"):
         backends.register("newer", module, "cpu")
+
+
+def test_a_version_that_the_runtime_has_dropped_is_refused_and_jax_still_starts():
+    """XLA takes handlers from version 0.1 on."""
+    program = """
+import types, jax, pytest
+from jax_ops._ffi import backends
+with pytest.raises(ImportError, match="built for XLA FFI 0.0, .* has dropped that version"):
+    backends.register("older", types.SimpleNamespace(ffi_version=(0, 0)), "cpu")
+assert jax.numpy.ones(2).sum() == 2
+"""
+    run_python("-c", program)
+
+
+@pytest.mark.parametrize(("text", "cause"), [(None, "No such file"), ("", "it does not define")])
+def test_a_missing_or_strange_header_is_named(text, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    if text is not None:
+        (tmp_path / "xla/ffi/api").mkdir(parents=True)
+        (tmp_path / "xla/ffi/api/c_api.h").write_text(text)
+    with pytest.raises(ImportError, match=f"header .*c_api.h: {cause}"):
+        backends.runtime_ffi_version()
+
+
+@pytest.mark.parametrize("minor", range(11, 18))
+def test_the_build_asks_for_one_jaxlib_on_each_python(minor):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    (jaxlib,) = (
+        requirement
+        for requirement in map(Requirement, listed)
+        if requirement.name == "jaxlib"
+        and requirement.marker.evaluate({"python_version": f"3.{minor}"})
+    )
+    # jaxlib 0.10.2 has no wheel for Python 3.15 or later.
+    assert (str(jaxlib.specifier) == "==0.10.2") == (minor < 15)
+
+
+def test_results_too_large_to_address_are_refused():
+    """In a process of its own, since XLA would abort."""
+    program = """
+import jax, jax_ops, numpy as np, pytest
+x, box, key = np.ones((4, 4, 1), "f"), np.float32([[0, 0, 3, 3]]), np.uint32([1, 2])
+wide = np.ones((0, 0, 2**40), "f")
+for call in (
+    lambda: jax_ops.prroi_pool(x, box, 2**31),
+    lambda: jax_ops.prroi_pool(x, box[:0], 2**40, implementation="xla"),
+    lambda: jax.vmap(lambda box: jax_ops.prroi_pool(x, box, 2**26))(np.stack([box] * 4096)),
+    lambda: jax_ops.dropout_mask(key, (2**32, 2**32), 0.1),
+    lambda: jax_ops.dropout_mask(key, (2**32, 2**32), 0.1, axis=()),
+    lambda: jax_ops.sparse_conv(np.ones((1, 0), "f"), wide, np.ones((2**30, 0), "i")),
+):
+    with pytest.raises(ValueError, match="must be small enough to address"):
+        call()
+"""
+    run_python("-c", program)
 
 
 def test_without_cuda_kernels_a_gpu_warns_once_and_uses_plain_jax(monkeypatch):

@@ -201,6 +201,21 @@ def test_extreme_rates(mode, axis, implementation, rng):
         assert_equal(jax.jit(op)(rate), f64(x) * factor)
 
 
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_a_key_is_used_up(implementation):
+    x, options = np.ones(8, np.float32), {"implementation": implementation}
+
+    def two_draws(first, second):
+        return dropout(first, x, 0.5, **options) * dropout_mask(second, 8, 0.5, **options).any()
+
+    with jax.debug_key_reuse(True), jax.numpy_dtype_promotion("standard"):
+        for wrap in (jax.jit, lambda function: function):
+            wrap(two_draws)(*jax.random.split(jax.random.key(0)))
+            with pytest.raises(jax.errors.KeyReuseError):
+                wrap(lambda key: two_draws(key, key))(jax.random.key(0))
+        jax.grad(lambda x: dropout(jax.random.key(1), x, 0.5, **options).sum())(x)
+
+
 def test_evaluation_needs_no_key(rng):
     x = normal(rng, 10)
     assert_equal(dropout(None, x, 0.25, deterministic=True), x)

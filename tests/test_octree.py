@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ops import build_octree
+from jax_ops import build_octree, export_checks, octree
 from jax_ops.octree import (
     Capacity,
     CapacityError,
@@ -109,6 +109,54 @@ def test_a_list_is_the_same_as_ids_in_any_order(rng):
     listed = build_octree([clouds[0], [], clouds[2]], 4, features=[clouds[0], [], clouds[2]])
     assert_same_tree(listed, build_octree(points, 4, features=points, batch_id=ids))
     assert_same_tree(build_octree(POINTS.tolist(), 3), build_octree([POINTS], 3))
+
+
+def big_endian(array):
+    return array.astype(array.dtype.newbyteorder(">"))
+
+
+def as_parameter(array):
+    tensor = pytest.importorskip("torch").tensor(array)
+    return tensor.requires_grad_(tensor.is_floating_point())
+
+
+@pytest.mark.parametrize("convert", [big_endian, as_parameter])
+def test_host_functions_take_arrays_as_users_have_them(convert, rng):
+    clouds = [np.float32(rng.uniform(-1, 1, (count, 3))) for count in (5, 0, 7)]
+    ids, centre = np.arange(5) % 2, np.array([0.5, 0, 0])
+
+    def results(convert):
+        own = [convert(cloud) for cloud in clouds]
+        return (
+            build_octree(own, 4, normals=own, features=own),
+            build_octree(own[0], 4, batch_id=convert(ids)),
+            build_octree(list(own[0]), 4),
+            octree.normalize_points(own[0], center=convert(centre), radius=convert(np.array(2.0))),
+            octree.bounding_cube(own[2]),
+            octree.pad_points(own, 13),
+            octree.Capacity(2, 1, 1, convert(np.array([1, 8, 20]))).nonempty,
+        )
+
+    jax.tree.map(assert_equal, results(convert), results(np.asarray))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_program_that_takes_an_octree_serialises(stacked, rng):
+    cloud = rng.uniform(-1, 1, (9, 3))
+    tree, weight = build_octree(cloud, 3, normals=cloud), np.ones((27, 4, 2), np.float32)
+
+    def layer(weight, tree):
+        return octree.octree_conv(tree.input_features(), weight, tree, 3), tree
+
+    run = jax.jit(jax.vmap(layer, (None, 0)) if stacked else layer)
+    tree = octree.stack([tree, tree]) if stacked else tree
+    exported = jax.export.export(run, disabled_checks=export_checks())(weight, tree)
+    loaded = jax.export.deserialize(exported.serialize(vjp_order=1))
+    jax.tree.map(assert_equal, loaded.call(weight, tree), run(weight, tree))
+    found, expected = (
+        jax.grad(lambda w, f=f: f(w, tree)[0].sum())(weight) for f in (loaded.call, run)
+    )
+    assert_equal(found, expected)
 
 
 def test_no_points():

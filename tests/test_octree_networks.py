@@ -175,6 +175,26 @@ def small_unet():
     )
 
 
+@pytest.mark.parametrize("spoiler", [np.inf, np.nan, 3e38])
+def test_batch_norms_statistics_skip_a_channel_that_is_not_finite(spoiler, rng):
+    norm, x = OctreeBatchNorm(2, momentum=0.5), normal(rng, (8, 2))
+    x[3, 1] = spoiler
+    norm(x, np.ones(8, bool))
+    assert_close(norm.mean[...], [x[:, 0].mean() / 2, 0])
+    assert_close(norm.var[...], [(x[:, 0].var() + 1) / 2, 1])
+
+
+@pytest.mark.parametrize(
+    "network", [lambda **k: OctreeResNet(4, 3, 1, 2, **k), lambda **k: OctreeUNet(4, 3, **k)]
+)
+def test_a_networks_epsilon_reaches_every_norm(network):
+    model = nnx.eval_shape(lambda: network(epsilon=1e-3, rngs=nnx.Rngs(0)))
+    norms = [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, OctreeBatchNorm)]
+    assert {norm.epsilon for norm in norms} == {1e-3}
+    with pytest.raises(ValueError, match=r"^Octree\w+: epsilon must be positive"):
+        network(epsilon=0, rngs=nnx.Rngs(0))
+
+
 def test_training_on_a_new_batch_each_step_compiles_once(caplog):
     @nnx.jit
     def train_step(model, tree, points):

@@ -1,8 +1,8 @@
 """Padding, pooling, interpolation and the other layouts, against lookups by coordinates."""
 
+import collections
 import functools
 import itertools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +11,21 @@ import pytest
 from test_octree import assert_same_tree
 from test_octree_conv import PADDED, TREE, clouds, table_from_cells
 
-from contract import assert_mismatches_are_refused
+from contract import Case, Contract
 from jax_ops import build_octree, octree
-from jax_ops.octree._blend import blend
-from sharding import collectives, mesh_of
+from sharding import Layout, collectives, mesh_of
 from support import (
+    WIDE_LOAD,
+    WIDE_STORE,
     assert_close,
     assert_equal,
     f64,
-    kernel_calls,
     load,
     normal,
     recorded,
+    runs_cuda_kernels,
     value_and_vjp,
+    wide,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -146,6 +148,154 @@ def features(rng, tree, depth, nonempty, dtype=np.float32):
     return x
 
 
+BLEND = {
+    "kernels": () if runs_cuda_kernels() else ("blend_forward", "blend_transposed"),
+    "free_axes": {"blend_forward": {(0, -2)}, "blend_transposed": {(3, -2)}},  # The rows of x.
+    "cpu_only": True,
+}
+
+
+def for_blend(implementation):
+    """With CUDA's kernels, "ffi" would be refused."""
+    return "auto" if implementation == "ffi" and runs_cuda_kernels() else implementation
+
+
+def linear_case(name, nonempty, depth=2, channels=3):
+    function, reference = LINEAR[name]
+    blends = name.startswith(("avg_pool", "interpolate", "upsample"))
+
+    def op(x, implementation):
+        options = {"implementation": for_blend(implementation)} if blends else {}
+        return function(x, TREE, depth, nonempty=nonempty, **options)
+
+    def make(rng, dtype):
+        return (normal(rng, (TREE.num_rows(depth, nonempty), channels), dtype),)
+
+    def exact(x):
+        weights = reference(TREE, depth, nonempty)
+        return weights @ f64(x), lambda dy: [np.tensordot(weights, dy, [range(dy.ndim - 1)] * 2)]
+
+    return Case(op, make, exact, (0,), **(BLEND if blends else {}))
+
+
+def pad_case():
+    def make(rng, dtype):
+        return normal(rng, (TREE.num_rows(3, True), 3), dtype), normal(rng, (), dtype)
+
+    def exact(x, value):
+        weights = repadded(TREE, 3, True)
+        empty = (TREE.mask(3) & ~weights.any(1))[:, None]
+        return weights @ f64(x) + empty * f64(value), lambda dy: (
+            weights.T @ dy,
+            (dy * empty).sum(),
+        )
+
+    return Case(
+        lambda x, value, implementation: octree.pad(x, TREE, 3, value=value), make, exact, (0, 1)
+    )
+
+
+def moving_points_case():
+    """Within a cell's octant the neighbours stay the same, so complex steps give exact slopes."""
+
+    def make(rng, dtype):
+        centres = TREE.coords(2, True)[: TREE.num_nodes(2, True)][::3] + 0.5
+        offsets = rng.uniform(0.1, 0.4, centres.shape) * rng.choice([-1, 1], centres.shape)
+        points = (centres + offsets) / 2 - 1
+        return normal(rng, (TREE.num_rows(2, True), 3), dtype), points.astype(wide(dtype))
+
+    cloud = TREE.batch_id(2, True)[: TREE.num_nodes(2, True)][::3]
+
+    def op(x, points, implementation):
+        queries = jnp.column_stack([points, cloud.astype(points.dtype)])
+        options = {"nonempty": True, "implementation": for_blend(implementation)}
+        return octree.interpolate(x, TREE, 2, points=queries, **options)
+
+    def weights_at(points):
+        offsets = TREE.coords(2, True) + 0.5 - (points[:, None] + 1) * 2
+        tents = 1 - offsets * np.sign(offsets.real)
+        near = (tents.real > 0).all(2) & (TREE.batch_id(2, True) == cloud[:, None])
+        weights = tents.prod(2) * near
+        return weights / (weights.sum(1, keepdims=True) + 1e-12)
+
+    def exact(x, points):
+        x, points = f64(x), f64(points)
+        slopes = [(weights_at(points + 1e-30j * step) @ x).imag / 1e-30 for step in np.eye(3)]
+        weights = weights_at(points)
+        return weights @ x, lambda dy: (weights.T @ dy, np.einsum("aqc,qc->qa", slopes, dy))
+
+    return Case(op, make, exact, (0, 1), **BLEND)
+
+
+def max_pool_case(nonempty, channels=3, tree=TREE, unpool=False):
+    def op(x, implementation):
+        options = {"nonempty": nonempty, "implementation": implementation}
+        y, indices = octree.max_pool(x, tree, 3, return_indices=True, **options)
+        return octree.max_unpool(y, tree, 2, indices=indices, nonempty=nonempty) if unpool else y
+
+    def make(rng, dtype):
+        return (normal(rng, (tree.num_rows(3, nonempty), channels), dtype),)
+
+    def exact(x):
+        parents = {cell: row for row, cell in enumerate(cells(tree, 2, nonempty))}
+        families = collections.defaultdict(list)
+        for row, cell in enumerate(cells(tree, 3, nonempty)):
+            if cell:
+                families[parents[*(n // 2 for n in cell[:3]), cell[3]]].append(row)
+        # For each element of the result, the row of x that it copies, or a last row of zeros.
+        sources = np.full((len(x) if unpool else tree.num_rows(2, nonempty), channels), len(x))
+        for parent, rows in families.items():
+            best = np.array(rows)[f64(x[rows]).argmax(0)]
+            sources[best if unpool else parent, range(channels)] = best
+
+        def vjp(dy):
+            dx = np.zeros((len(x) + 1, channels))
+            np.put_along_axis(dx, sources, dy, 0)
+            return [dx[:-1]]
+
+        return np.take_along_axis(np.pad(f64(x), ((0, 1), (0, 0))), sources, 0), vjp
+
+    return Case(op, make, exact, (0,), ("max_pool",), free_axes={"max_pool": {(0, -2)}})
+
+
+def stack_of_features(rng, members, _):
+    trees = [build_octree(clouds(n % 4), 3, 1, capacity=PADDED) for n in range(members)]
+    return normal(rng, (members, TREE.num_rows(3, True), 4)), octree.stack(trees)
+
+
+def down_and_up(xs, trees, implementation):
+    def member(x, tree):
+        y = octree.max_pool(x, tree, 3, nonempty=True, implementation=implementation)
+        return octree.upsample(y, tree, 2, nonempty=True, implementation=for_blend(implementation))
+
+    return jax.vmap(member)(xs, trees)
+
+
+PTX = [("PickLargest", 4, [WIDE_LOAD, WIDE_STORE])]
+
+
+class TestContract(Contract):
+    cases = {
+        "max_pool": max_pool_case(True),
+        "max_unpool": max_pool_case(False, unpool=True),
+        "interpolate": moving_points_case(),
+        "pad": pad_case(),
+        "depad": linear_case("pad", False),
+        "avg_pool": linear_case("avg_pool", True),
+        "upsample": linear_case("upsample-linear", False, depth=1),
+        "global_pool": linear_case("global_pool", True),
+        "to_columns": linear_case("to_columns", True),
+        "to_voxels": linear_case("to_voxels", True),
+    }
+    edges = {
+        "max_pool-wide": max_pool_case(True, 67),
+        "max_pool-all-nodes": max_pool_case(False, 16),
+        "max_pool-no-points": max_pool_case(True, tree=build_octree([[]], 3, 0)),
+    }
+    layouts = {"stack": Layout(down_and_up, stack_of_features, "i,i->i", shared_gradients=0)}
+    larges = {"max_pool": max_pool_case(False, 256, build_octree([[]] * 512, 3, 3))}
+
+
 @pytest.mark.numerics
 @pytest.mark.parametrize("name", LINEAR)
 @pytest.mark.parametrize(
@@ -195,20 +345,17 @@ def test_max_pool_takes_the_first_of_equals(nonempty, rng):
     assert_equal(back, op(x))
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if re.match("avg|max|int|ups", name)])
-def test_the_twins_agree_also_in_forward_mode_and_serve_a_gpu(name, rng):
-    x = np.nan_to_num(features(rng, TREE, 2, True))
-    base = octree.max_pool if name == "max_pool" else ALL[name]
-
-    def loss(x, implementation):
-        return jnp.sin(base(x, TREE, 2, nonempty=True, implementation=implementation)).sum()
-
-    ours, twin = (jax.grad(partial(loss, implementation=name)) for name in ("ffi", "xla"))
-    found, expected = (jax.jit(lambda x, f=f: jax.jvp(f, [x], [x]))(x) for f in (ours, twin))
-    jax.tree.map(assert_close, found, expected)
-    assert_close(jax.jit(jax.jacfwd(partial(loss, implementation="xla")))(x), found[0])
-    on_gpu = jax.jit(ours).trace(x).lower(lowering_platforms=("cuda",))
-    assert kernel_calls(on_gpu.as_text()) == []
+@pytest.mark.numerics
+def test_a_child_of_minus_infinity_beats_one_that_is_absent(implementation):
+    tree = build_octree([[0.9, 0.9, 0.9], [0.9, 0.9, 0.6]], 3)
+    x = np.full((2, 1), -np.inf, np.float32)
+    op = partial(
+        octree.max_pool, octree=tree, depth=3, nonempty=True, implementation=implementation
+    )
+    y, dx = value_and_vjp(op, np.ones((1, 1), np.float32), x)
+    assert_equal(y, [[-np.inf]])
+    assert_equal(dx, [[1], [0]])
+    assert_equal(op(x, return_indices=True)[1], [[6]])
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -317,17 +464,6 @@ def test_changing_the_capacity_is_building_again(depth):
     assert_same_tree(jax.device_put(build(3, capacity)).with_capacity(None), build(3))
     with pytest.raises(octree.CapacityError, match=r"^Octree.with_capacity: depth 0 needs 3"):
         build(3).with_capacity(octree.plan_capacity([build(1)]))
-
-
-def test_the_blends_handlers_refuse_mismatched_buffers(monkeypatch):
-    def step(dy, x, weights, table):
-        return value_and_vjp(lambda x: blend(x, weights, table, "ffi"), dy, x)
-
-    floats = (np.ones(shape, np.float32) for shape in [(5, 3), (7, 3), (5, 4)])
-    free_axes = {"blend_forward": {(0, -2)}, "blend_transposed": {(3, -2)}}  # The rows of x.
-    assert_mismatches_are_refused(
-        step, (*floats, np.ones((5, 4), np.int32)), free_axes, monkeypatch
-    )
 
 
 def test_padding_points():

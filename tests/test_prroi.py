@@ -258,6 +258,22 @@ def test_a_nan_pixel_reaches_only_nearby_bins(layout):
 
 
 @pytest.mark.numerics
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("long_axis", [0, 1])
+def test_a_very_long_bin_stays_accurate(long_axis, layout, implementation):
+    """The map is 1.1 plus a slope of 1 across the bin, so both edges there have the slope 1/2."""
+    length, order = 300_000, slice(None, None, -1 if long_axis else 1)
+    x = np.broadcast_to(np.float32([1.1, 2.1, 3.1])[:, None, None], (3, length, 2))
+    x = x if long_axis else x.swapaxes(0, 1)
+    box = np.float32([[*[0.25, 1][order], *[0.75, length - 2][order]]])
+    op = functools.partial(prroi_pool, output_size=1, layout=layout, implementation=implementation)
+    x = x if layout == "NHWC" else np.moveaxis(x, 2, 0)
+    y, vjp = jax.vjp(lambda box: op(x, box).mean(), box)
+    assert_close(y, 1.6)
+    assert_close(vjp(np.float32(1))[0], [[0.5, 0][order] * 2])
+
+
+@pytest.mark.numerics
 def test_a_bin_of_a_million_pixels_stays_accurate():
     y = prroi_pool(np.full((1001, 1001, 1), 0.7, np.float32), [[0, 0, 1000, 1000]], 1)
     assert_close(y, np.full((1, 1, 1, 1), 0.7), 2e-5)

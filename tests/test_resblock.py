@@ -9,11 +9,10 @@ from test_group_norm import reference as group_norm
 
 from contract import Case, Contract
 from jax_ops import resblock, resblock_params_from_torch
-from sharding import Layout
+from sharding import Layout, mesh_of
 from support import DATA, assert_close, assert_equal, f64, load, normal, recorded, wide
 
 KERNELS = ("group_norm_forward", "group_norm_recompute", "group_norm_backward") * 2
-KERNELS += ("sparse_conv_weight_gradient",)  # It sums the last bias's gradient.
 
 
 def convolution(x, layer):
@@ -167,9 +166,8 @@ def test_a_block_saves_two_activations_and_repeats_no_convolution(last):
     saved = jax.eval_shape(lambda *args: jax.vjp(op, *args)[1], x, params)
     assert sum(leaf.size for leaf in jax.tree.leaves(saved)) <= (1.1 + last / 256) * x.size
     step = jax.jit(jax.value_and_grad(stack_of_blocks, (0, 1))).trace(x, [params])
-    convolutions = sum("conv" in layer for layer in params)
-    # On the CPU, the two main kernels' gradients are matrix products.
-    for platform, count in (("tpu", 3 * convolutions), ("cpu", 3 * convolutions - 2)):
+    # On the CPU, the kernels' gradients are matrix products, as a 1x1 shortcut is everywhere.
+    for platform, count in (("tpu", 6), ("cpu", 4)):
         text = step.lower(lowering_platforms=(platform,)).as_text()
         assert text.count("stablehlo.convolution") == count
 
@@ -180,6 +178,32 @@ def test_four_blocks_train_in_twelve_inputs():
     x = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32)
     step = jax.jit(jax.grad(stack_of_blocks, (0, 1))).lower(x, [param_shapes(256, 256)] * 4)
     assert step.compile().memory_analysis().temp_size_in_bytes <= 12 * 4 * x.size
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("side", [1, 3])
+def test_an_ensemble_with_sharded_kernels(kind, side, implementation, rng):
+    case = make_case((2, 6, 6, 4), 8, side=side)
+    inputs, expected = case.batch(rng, [0, 1], size=4)
+    run = jax.jit(jax.vmap(case.with_gradients(case.function(implementation))))
+    with jax.set_mesh(mesh_of(kind)):
+        case.check(run(*jax.device_put(inputs, jax.P("a"))), expected, inputs)
+
+
+@pytest.mark.transformation
+def test_forward_mode_over_the_gradient_of_the_last_layer_alone(x64, rng):
+    """The inner derivative does not touch the block's first half."""
+    x, params, _ = jax.tree.map(f64, make_block(rng, 1, None))
+
+    def product(implementation):
+        def loss(last, x):
+            options = {"epsilon": 1e-5, "num_groups": 2, "implementation": implementation}
+            return (resblock(x, params | {"conv2": last}, **options) ** 2).sum()
+
+        gradient = functools.partial(jax.grad(loss), params["conv2"])
+        return jax.jit(lambda x: jax.jvp(gradient, [x], [x**2])[1])(x)
+
+    jax.tree.map(functools.partial(assert_close, tolerance=1e-10), product("ffi"), product("xla"))
 
 
 def test_a_time_projection_may_go_unused(rng):

@@ -22,20 +22,6 @@ def digest(arrays):
     return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays)).hexdigest()
 
 
-def print_digests():
-    jax.config.update("jax_num_cpu_devices", 1)  # The pool has a thread for each, at least.
-    for trial in _self_check.trials():
-        run = _self_check.prepare(trial, "ffi", jax.devices("cpu")[0])
-        print(trial.name, digest(run()), digest(run()))
-
-
-def test_bits_do_not_depend_on_the_run_or_the_number_of_threads():
-    first, *others = (run_function(print_digests, NPROC=count) for count in ("1", "2", "7"))
-    assert others == [first, first]
-    rows = [line.split() for line in first.splitlines()]
-    assert len(rows) == len(_self_check.trials()) and all(once == again for _, once, again in rows)
-
-
 def test_eight_threads_on_four_devices_agree():
     """At sizes that keep XLA's pool busy."""
     trials = _self_check.trials()

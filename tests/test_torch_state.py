@@ -34,6 +34,21 @@ def test_a_quantised_layer_loads_a_float_ones_weights(rng):
     assert_equal(layer.kernel[...], weight.T)
 
 
+@pytest.mark.parametrize("abstract", [False, True])
+def test_loading_fits_the_steps_to_the_new_weights(abstract, standard_promotion, rng):
+    def make():
+        return QuantLinear(8, 4, weight_bits=8, input_bits=8, use_bias=False, rngs=nnx.Rngs(0))
+
+    used, fresh = nnx.eval_shape(make) if abstract else make(), make()
+    if not abstract:
+        used(normal(rng, (2, 8)))
+        used.weight_quantizer.scale[...] += 0.01
+    weight, x = 100 * normal(rng, (4, 8)), 50 * normal(rng, (3, 8))
+    load_torch_state(used, {"weight": weight})
+    fresh.kernel[...] = jnp.asarray(weight.T)
+    assert_equal(used(x), fresh(x))
+
+
 def test_variables_keep_their_dtypes():
     data = load(recorded("resblock")["argvalues"][0])
     load_torch_state(block := block_for(data, param_dtype=jnp.bfloat16), state_dict(data))

@@ -88,9 +88,9 @@ def _sanitizer(tool: str) -> Callable[[argparse.Namespace], list[Job]]:
 def _benchmark(options: argparse.Namespace) -> list[Job]:
     command = [sys.executable, "-m", "benchmarks", "--rounds=3"]
     command += [f"--against={role}" for role in ("twin", "plain", "peer", "floor")]
-    # Workloads start with their op's name, and those of the octree serve both convolutions.
+    # Workloads start with their op's name, and those of the octree serve all its ops.
     chosen = sorted(
-        {"octree" if op.endswith("conv") else op.replace("_", "") for op in options.ops}
+        {"octree" if "conv" in op or "octree" in op else op.replace("_", "") for op in options.ops}
     )
     return [
         Job(

@@ -1,31 +1,19 @@
 """Precise RoI pooling, as a tracker and as a detector use it."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
+from benchmarks import prroi_rivals as rivals
 from benchmarks.workload import Workload, memory_bound, normal, scaled, training_steps
 
 
-def _weights(low: jax.Array, high: jax.Array, bins: int, size: int) -> jax.Array:
-    width = ((high - low) / bins)[..., None, None]
-    offsets = low[..., None, None] + width * np.arange(bins + 1)[:, None] - np.arange(size)[None]
-    t = jnp.clip(offsets, -1, 1)
-    return jnp.diff(t - t * jnp.abs(t) / 2, axis=-2) / width
-
-
-def _einsums(x: jax.Array, rois: jax.Array, bins: int, layout: str, dense: bool) -> jax.Array:
-    image, pooled = ("nhwc", "nrpqc") if layout == "NHWC" else ("nchw", "nrcpq")
-    height, width = (x.shape[image.index(axis)] for axis in "hw")
-    down = _weights(rois[..., 1], rois[..., 3], bins, height).astype(x.dtype)
-    across = _weights(rois[..., 0], rois[..., 2], bins, width).astype(x.dtype)
-    if dense:  # One product with the bins' two-dimensional weights.
-        weights = jnp.einsum("nrph,nrqw->nrpqhw", down, across)
-        return jnp.einsum(f"nrpqhw,{image}->{pooled}", weights, x)
-    return jnp.einsum(f"nrqw,nrpwc->{pooled}", across, jnp.einsum(f"nrph,{image}->nrpwc", down, x))
+def _in_nchw(pool: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    return lambda x, rois: jnp.moveaxis(pool(jnp.moveaxis(x, 1, -1), rois), -1, 2)
 
 
 def workload(
@@ -40,14 +28,18 @@ def workload(
     extent = rng.uniform(*sides, (shape[0], boxes, 2))
     corner = rng.uniform(0, np.array([shape[layout.index(axis)] for axis in "WH"]) - 1 - extent)
     rois = jnp.asarray(np.concatenate([corner, corner + extent], -1), jnp.float32)
-    plain = {
-        name: functools.partial(_einsums, bins=bins, layout=layout, dense=dense)
-        for name, dense in (("two einsums", False), ("one dense product", True))
+    plain: dict[str, Callable[..., jax.Array]] = {
+        "by windows": functools.partial(rivals.by_windows, bins=bins, longest=sides[1]),
+        "by a summed-area table": functools.partial(rivals.by_summed_areas, bins=bins),
+        "two einsums": functools.partial(rivals.by_whole_maps, bins=bins, dense=False),
+        "one dense product": functools.partial(rivals.by_whole_maps, bins=bins, dense=True),
     }
+    if layout == "NCHW":
+        plain = {name: _in_nchw(pool) for name, pool in plain.items()}
     op = functools.partial(jax_ops.prroi_pool, output_size=bins, layout=layout)
     return memory_bound(
         f"x {shape}, {boxes} boxes an image of {sides[0]}-{sides[1]} cells, {bins}x{bins} bins",
-        training_steps(op, dict(plain), (normal(0, shape, dtype), rois)),
+        training_steps(op, plain, (normal(0, shape, dtype), rois)),
     )
 
 
@@ -64,6 +56,7 @@ STANDARD = {
 NEIGHBOURS = {
     "prroi-tracker-3": lambda dtype: workload(dtype, (30, 36, 36, 3), 16, (5, 20), 5),
     "prroi-tracker-48": lambda dtype: workload(dtype, (30, 36, 36, 48), 16, (5, 20), 5),
+    "prroi-tracker-64": lambda dtype: workload(dtype, (30, 36, 36, 64), 16, (5, 20), 5),
     "prroi-tracker-96": lambda dtype: workload(dtype, (30, 36, 36, 96), 16, (5, 20), 5),
     "prroi-tracker-nchw": lambda dtype: workload(dtype, (30, 256, 36, 36), 16, (5, 20), 5, "NCHW"),
     "prroi-detector-96": lambda dtype: workload(dtype, (1, 100, 168, 96), 512, (7, 28), 7),

@@ -1,6 +1,7 @@
 // Walks the batch axes of N buffers in step.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -67,6 +68,18 @@ class Batch {
   template <typename Predicate>
   Axis PopIf(Predicate&& suits) {
     return rank_ > 0 && suits(axes_[rank_ - 1].stride) ? axes_[--rank_] : Axis{};
+  }
+
+  // Makes the axes along which a buffer is shared the innermost ones. Returns how many members,
+  // now adjacent, share each of its elements.
+  int64_t GroupBySharing(int buffer) {
+    const auto follows = [buffer](const Axis& axis) { return axis.stride[buffer] != 0; };
+    int64_t sharing = 1;
+    Axis* const end = axes_ + rank_;
+    for (Axis* axis = std::stable_partition(axes_, end, follows); axis != end; ++axis) {
+      sharing *= axis->extent;
+    }
+    return sharing;
   }
 
  private:

@@ -30,7 +30,11 @@ std::string Describe(DType dtype) { return kDTypeNames[static_cast<int>(dtype)];
 }
 
 // Bit i of `varies` says that the tensor differs along batch axis i.
-void SplitBatchAxes(Tensor& tensor, int64_t varies, Shape& batch) {
+//
+// Stored programs for XLA's batch partitioner give a sum a slot for each element of an axis that
+// the devices do not divide, and leave the bit unset. Each element must go to its own slot, since
+// only XLA knows which of them are padding. So a result also follows any axis that it spans.
+void SplitBatchAxes(Tensor& tensor, int64_t varies, bool is_result, Shape& batch) {
   const int rank = batch.size();
   tensor.strides.assign(rank, 0);
   if (varies == kNoBatchAxes) return;
@@ -38,7 +42,10 @@ void SplitBatchAxes(Tensor& tensor, int64_t varies, Shape& batch) {
   int64_t stride = 1;
   for (int axis = tensor.shape.size() - 1; axis >= 0; --axis) {
     const int64_t extent = tensor.shape[axis];
-    if (axis < rank && (varies >> axis & 1)) {
+    const bool declared = axis < rank && (varies >> axis & 1);
+    const bool spans = axis < rank && is_result && extent > 1 && extent == batch[axis];
+    tensor.has_element_slots |= spans && !declared;
+    if (declared || spans) {
       Require(batch[axis] == kAny || batch[axis] == extent, "buffers disagree on a batch axis");
       batch[axis] = extent;
       tensor.strides[axis] = stride;
@@ -88,7 +95,7 @@ const Tensor& Tensor::OfShape(const Shape& expected) const {
   return *this;
 }
 
-// XLA's partitioner needs an axis after the batch axes, so a scalar may come with a unit axis.
+// In a stored program, a scalar may come with a unit axis, which XLA's batch partitioner needs.
 const Tensor& Tensor::OfScalars() const { return shape == Shape{1} ? *this : OfShape({}); }
 
 Call::Call(std::vector<Tensor> operands, std::vector<Tensor> results, const Attributes& attributes)
@@ -98,15 +105,15 @@ Call::Call(std::vector<Tensor> operands, std::vector<Tensor> results, const Attr
   Require(0 <= rank && rank < 63, "batch_rank must be between 0 and 62");
   Require(varies.size() == operands_.size() + results_.size(),
           "varies must have one entry for each buffer");
-  // The call layer may have moved one operand to the front, for the partitioner's sake.
+  // A stored program may have moved one operand to the front, for XLA's batch partitioner.
   if (const int64_t moved = attributes.Int("moved_first")) {
     Require(0 < moved && moved < std::ssize(operands_), "moved_first must name an operand");
     std::rotate(operands_.begin(), operands_.begin() + 1, operands_.begin() + moved + 1);
   }
   batch_.assign(rank, kAny);
   size_t index = 0;
-  for (Tensor& tensor : operands_) SplitBatchAxes(tensor, varies[index++], batch_);
-  for (Tensor& tensor : results_) SplitBatchAxes(tensor, varies[index++], batch_);
+  for (Tensor& tensor : operands_) SplitBatchAxes(tensor, varies[index++], false, batch_);
+  for (Tensor& tensor : results_) SplitBatchAxes(tensor, varies[index++], true, batch_);
   std::replace(batch_.begin(), batch_.end(), kAny, int64_t{1});
 }
 

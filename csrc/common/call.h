@@ -28,6 +28,7 @@ struct Tensor {
   Shape strides;  // In elements, one for each batch axis.
   int64_t size;   // Elements in the whole buffer.
   const char* name = "";
+  bool has_element_slots = false;  // Only in stored programs; call.cc explains them.
 
   template <typename T>
   T* As() const {

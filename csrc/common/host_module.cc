@@ -1,38 +1,44 @@
-// Host code that runs on any processor and needs no XLA.
+// Host code that runs on any processor and needs no backend.
 #include <nanobind/nanobind.h>
 
+#include "common/instruction_sets.h"
 #include "common/module_name.h"
 #include "octree/bindings.h"
-
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
+#include "xla/ffi/api/c_api.h"
 
 namespace nb = nanobind;
 
 namespace {
 
-// The instruction sets that this machine can run, from the lowest to the highest.
 nb::list InstructionSets() {
   nb::list sets;
-  sets.append("baseline");
-#ifdef __x86_64__
-  // Older Clang cannot ask for F16C by name.
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return sets;
-  sets.append("avx2");
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.append("avx512");
-  }
-#endif
+  for (const char* name : jax_ops::InstructionSets()) sets.append(name);
   return sets;
+}
+
+int probed_major, probed_minor;
+
+// XLA calls a handler once as it is registered, to ask for its version. This one does nothing else.
+XLA_FFI_Error* StateVersion(XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
+    auto* metadata =
+        reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
+    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, probed_major, probed_minor};
+  }
+  return nullptr;
+}
+
+// A handler that claims this version of the FFI, until the next call of this function.
+nb::capsule VersionProbe(int major, int minor) {
+  probed_major = major;
+  probed_minor = minor;
+  return nb::capsule(reinterpret_cast<void*>(StateVersion));
 }
 
 }  // namespace
 
 JAX_OPS_DEFINE_MODULE(module) {
   module.def("instruction_sets", InstructionSets);
+  module.def("version_probe", VersionProbe);
   jax_ops::octree::Bind(module);
 }

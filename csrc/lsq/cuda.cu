@@ -156,6 +156,14 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   }
 }
 
+template <typename A>
+JAX_OPS_DEVICE void WriteSums(const Problem& p, int64_t member, int64_t channel,
+                              Sums<double> sums) {
+  A* out = static_cast<A*>(p.sums) + p.members[member][kSums] + channel * p.channel_stride[kSums];
+  out[0] = A(sums.scale);
+  out[1] = A(sums.zero_point);
+}
+
 // A team adds the partial sums of one channel, in float64.
 template <typename A>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
@@ -173,12 +181,34 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       sums.zero_point += part.zero_point;
     }
     sums = {TeamSum(sums.scale, team), TeamSum(sums.zero_point, team)};
-    if (task < tasks && ThreadIndex() % team == 0) {
-      A* out =
-          static_cast<A*>(p.sums) + p.members[member][kSums] + channel * p.channel_stride[kSums];
-      out[0] = A(sums.scale);
-      out[1] = A(sums.zero_point);
+    if (task < tasks && ThreadIndex() % team == 0) WriteSums<A>(p, member, channel, sums);
+  }
+}
+
+// The backward pass of a stored program whose sums have slots for elements. Its scratch was sized
+// for fewer sums, so this takes none: a block does all the work of one slot.
+template <typename T, Convention kConvention>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    BySlots(const __grid_constant__ Problem p) {
+  using A = Wide<T>;
+  const Quantiser<kConvention, A> quantiser{A(p.low), A(p.high), false};
+  const int64_t slots = p.members.size() / p.sharing * p.channels;
+  for (int64_t slot = BlockIndex(); slot < slots; slot += GridSize()) {
+    const int64_t first = slot / p.channels * p.sharing, channel = slot % p.channels;
+    Sums<double> sums;
+    for (Cursor at(ThreadIndex(), kThreads, p.inner); at.row < p.sharing * p.outer; at.Advance()) {
+      const Member member = p.members[first + at.row / p.outer];
+      const Parameters<A> own = ParametersOf<A>(p, member, channel);
+      const int64_t element = (at.row % p.outer * p.channels + channel) * p.inner + at.column;
+      const A x = Widen(static_cast<const T*>(p.x)[member[kX] + element]);
+      const A dy = Widen(static_cast<const T*>(p.dy)[member[kDy] + element]);
+      const Terms<A> terms = quantiser(x, own.scale, own.zero_point, dy);
+      static_cast<T*>(p.out)[member[kOut] + element] = Narrow<T>(terms.dx);
+      sums.scale += terms.scale_term;
+      sums.zero_point += terms.zero_point_term;
     }
+    sums = {TeamSum(sums.scale, kThreads), TeamSum(sums.zero_point, kThreads)};
+    if (ThreadIndex() == 0) WriteSums<A>(p, first, channel, sums);
   }
 }
 
@@ -219,8 +249,14 @@ void Run(Call& call, Stream& stream) {
     using A = Wide<T>;
     const int64_t groups = p.members.size() * p.channels;
     const bool empty = groups * p.outer * p.inner == 0;
-    if (empty || p.sums_size > 2 * groups) Fill(stream, static_cast<A*>(p.sums), 0, p.sums_size);
+    if (empty || p.has_element_slots || p.sums_size > 2 * groups) {
+      Fill(stream, static_cast<A*>(p.sums), 0, p.sums_size);
+    }
     if (empty) return;
+    if (p.has_element_slots) {
+      return Launch(stream, BySlots<T, kConvention>, {groups / p.sharing, kThreads, kTeamSumBytes},
+                    p);
+    }
     const Partials<A> partials = p.HasLongRuns()
                                      ? LaunchByRuns<T, kConvention, kBackward>(p, stream)
                                      : LaunchByColumns<T, kConvention, kBackward>(p, stream);

@@ -23,6 +23,9 @@ struct Problem {
   void* sums;                               // Pairs: the sums of dy * e and of dy outside.
   int64_t sums_size;
   Batch<kBuffers> members;
+  // Only with slots for elements may several adjacent members add to the same sums.
+  bool has_element_slots;
+  int64_t sharing;
   int64_t outer, channels, inner;
   Offsets<kBuffers> channel_stride;
 
@@ -56,6 +59,7 @@ inline Problem Parse(Call& call, bool backward) {
   const auto inner = pop(1, true);
   const auto channels = pop(inner.extent, false);
   const auto outer = pop(inner.extent * channels.extent, true);
+  const int64_t sharing = backward ? members.GroupBySharing(kSums) : 1;
   return {.dtype = x.dtype,
           .convention = Convention(convention),
           .low = double(low),
@@ -69,6 +73,8 @@ inline Problem Parse(Call& call, bool backward) {
           .sums = backward ? sums.data : nullptr,
           .sums_size = backward ? sums.size : 0,
           .members = members,
+          .has_element_slots = sums.has_element_slots,
+          .sharing = sharing,
           .outer = outer.extent,
           .channels = channels.extent,
           .inner = inner.extent,

@@ -23,32 +23,109 @@ struct Map {
   }
 };
 
+// Adds the weighted pixels of a tile, in some vectors of channels, to `total`.
+template <int kVectors, typename S, typename A>
+JAX_OPS_INLINE void AddTile(const Map<S>& map, Span<A> rows, Span<A> columns, int64_t channel,
+                            auto lanes, Vec<A>* total) {
+  for (int64_t y = 0; y < rows.count; ++y) {
+    Vec<A> line[kVectors] = {};  // Summing each row apart keeps a large tile accurate.
+    const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
+    for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
+      const Vec<A> weight = Splat(columns.weights[x].value);
+      Unroll<kVectors>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+        line[v] = Fma(weight, Load(pixel + v * kLanes<A>, lanes), line[v]);
+      });
+    }
+    const Vec<A> weight = Splat(rows.weights[y].value);
+    Unroll<kVectors>([&](auto v)
+                         JAX_OPS_INLINE_LAMBDA { total[v] = Fma(weight, line[v], total[v]); });
+  }
+}
+
+template <typename S, typename A>
+__attribute__((noinline)) void PoolLongBin(const Map<S> map, Span<A> rows, Span<A> columns,
+                                           S* out) {
+  const auto pool = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
+    constexpr int kCount = vectors() * kLanes<A>;
+    double totals[kCount] = {};
+    for (int64_t top = 0; top < rows.count; top += kTileSide) {
+      for (int64_t left = 0; left < columns.count; left += kTileSide) {
+        Vec<A> tile[vectors()] = {};
+        AddTile<vectors()>(map, rows.Piece(top), columns.Piece(left), channel, lanes, tile);
+        for (int at = 0; at < kCount; ++at) totals[at] += tile[at / kLanes<A>][at % kLanes<A>];
+      }
+    }
+    A rounded[kCount];
+    std::copy_n(totals, kCount, rounded);
+    Convert(rounded, out + channel, std::min<int64_t>(kCount, map.channels - channel));
+  };
+  ForChannelBlocks<A, 4>(0, map.channels, pool);
+}
+
 template <typename S, typename A = Wide<S>>
 void PoolBox(const Map<S> map, const BoxTable<A>& table, const BoxFormat& format, S* out) {
   for (const Span<A> rows : std::span(table.rows, format.bins_down)) {
     for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
       const auto pool = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
         Vec<A> total[vectors()] = {};
-        for (int64_t y = 0; y < rows.count; ++y) {
-          // Summing each row apart keeps a large bin accurate.
-          Vec<A> line[vectors()] = {};
-          const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
-          for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
-            const Vec<A> weight = Splat(columns.weights[x].value);
-            Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
-              line[v] = Fma(weight, Load(pixel + v * kLanes<A>, lanes), line[v]);
-            });
-          }
-          const Vec<A> weight = Splat(rows.weights[y].value);
-          Unroll<vectors()>(
-              [&](auto v) JAX_OPS_INLINE_LAMBDA { total[v] = Fma(weight, line[v], total[v]); });
-        }
+        AddTile<vectors()>(map, rows, columns, channel, lanes, total);
         Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
           Store(out + channel + v * kLanes<A>, total[v], lanes);
         });
       };
-      ForChannelBlocks<A>(0, map.channels, pool);
+      if (rows.IsLong() || columns.IsLong()) [[unlikely]] {
+        PoolLongBin(map, rows, columns, out);
+      } else {
+        ForChannelBlocks<A>(0, map.channels, pool);
+      }
       out += map.pixel_stride;
+    }
+  }
+}
+
+// Adds a tile's part of the derivatives by x1, y1, x2 and y2 to the lanes of `sums`.
+template <typename S, typename A>
+JAX_OPS_INLINE void DifferentiateTile(const Map<S>& map, Span<A> rows, Span<A> columns, const S* dy,
+                                      Vec<A>* sums) {
+  using V = Vec<A>;
+  const auto add = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
+    V cotangent[vectors()];
+    Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+      cotangent[v] = Load(dy + channel + v * kLanes<A>, lanes);
+    });
+    for (int64_t y = 0; y < rows.count; ++y) {
+      V line = {}, by_left = {}, by_right = {};
+      const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
+      for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
+        V halves[2];  // Two chains, for latency.
+        Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+          const V value = Load(pixel + v * kLanes<A>, lanes);
+          halves[v % 2] = v < 2 ? cotangent[v] * value : Fma(cotangent[v], value, halves[v % 2]);
+        });
+        V product = halves[0];
+        if constexpr (vectors() > 1) product += halves[1];
+        line = Fma(Splat(columns.weights[x].value), product, line);
+        by_left = Fma(Splat(columns.weights[x].by_low), product, by_left);
+        by_right = Fma(Splat(columns.weights[x].by_high), product, by_right);
+      }
+      const Weight<A>& weight = rows.weights[y];
+      sums[0] = Fma(Splat(weight.value), by_left, sums[0]);
+      sums[1] = Fma(Splat(weight.by_low), line, sums[1]);
+      sums[2] = Fma(Splat(weight.value), by_right, sums[2]);
+      sums[3] = Fma(Splat(weight.by_high), line, sums[3]);
+    }
+  };
+  ForChannelBlocks<A>(0, map.channels, add);
+}
+
+template <typename S, typename A>
+__attribute__((noinline)) void DifferentiateLongBin(const Map<S> map, Span<A> rows, Span<A> columns,
+                                                    const S* dy, std::array<double, 4>& totals) {
+  for (int64_t top = 0; top < rows.count; top += kTileSide) {
+    for (int64_t left = 0; left < columns.count; left += kTileSide) {
+      Vec<A> sums[4] = {};
+      DifferentiateTile(map, rows.Piece(top), columns.Piece(left), dy, sums);
+      for (int edge = 0; edge < 4; ++edge) totals[edge] += Sum(sums[edge]);
     }
   }
 }
@@ -57,40 +134,15 @@ void PoolBox(const Map<S> map, const BoxTable<A>& table, const BoxFormat& format
 template <typename S, typename A = Wide<S>>
 std::array<double, 4> DifferentiateBox(const Map<S> map, const BoxTable<A>& table,
                                        const BoxFormat& format, const S* dy) {
-  using V = Vec<A>;
   std::array<double, 4> totals = {};
   for (const Span<A> rows : std::span(table.rows, format.bins_down)) {
-    V sums[4] = {};
+    Vec<A> sums[4] = {};
     for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
-      const auto add = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
-        V cotangent[vectors()];
-        Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
-          cotangent[v] = Load(dy + channel + v * kLanes<A>, lanes);
-        });
-        for (int64_t y = 0; y < rows.count; ++y) {
-          V line = {}, by_left = {}, by_right = {};
-          const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
-          for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
-            V halves[2];  // Two chains, for latency.
-            Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
-              const V value = Load(pixel + v * kLanes<A>, lanes);
-              halves[v % 2] =
-                  v < 2 ? cotangent[v] * value : Fma(cotangent[v], value, halves[v % 2]);
-            });
-            V product = halves[0];
-            if constexpr (vectors() > 1) product += halves[1];
-            line = Fma(Splat(columns.weights[x].value), product, line);
-            by_left = Fma(Splat(columns.weights[x].by_low), product, by_left);
-            by_right = Fma(Splat(columns.weights[x].by_high), product, by_right);
-          }
-          const Weight<A>& weight = rows.weights[y];
-          sums[0] = Fma(Splat(weight.value), by_left, sums[0]);
-          sums[1] = Fma(Splat(weight.by_low), line, sums[1]);
-          sums[2] = Fma(Splat(weight.value), by_right, sums[2]);
-          sums[3] = Fma(Splat(weight.by_high), line, sums[3]);
-        }
-      };
-      ForChannelBlocks<A>(0, map.channels, add);
+      if (rows.IsLong() || columns.IsLong()) [[unlikely]] {
+        DifferentiateLongBin(map, rows, columns, dy, totals);
+      } else {
+        DifferentiateTile(map, rows, columns, dy, sums);
+      }
       dy += map.pixel_stride;
     }
     for (int edge = 0; edge < 4; ++edge) totals[edge] += Sum(sums[edge]);

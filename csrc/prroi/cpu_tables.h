@@ -18,6 +18,12 @@ template <typename A>
 struct Span {
   int64_t first, count;
   Weight<A>* weights;
+
+  bool IsLong() const { return count > kTileSide; }
+  // One side of a tile: the pixels from the one at `start` on.
+  Span Piece(int64_t start) const {
+    return {first + start, std::min<int64_t>(count - start, kTileSide), weights + start};
+  }
 };
 
 template <typename A>

@@ -68,6 +68,28 @@ struct Bin {
         columns(tables.across.Pixels(box, column)),
         down(tables.down.Weights(box, row)),
         across(tables.across.Weights(box, column)) {}
+
+  // The sum of sum_tile(rows, columns) over the bin's tiles. Most bins are one tile, and are spared
+  // float64, which many cards are slow at.
+  template <int kCount, typename SumTile>
+  JAX_OPS_DEVICE Packet<Wide<T>, kCount> SumTiles(SumTile sum_tile) const {
+    if (rows.end - rows.first <= kTileSide && columns.end - columns.first <= kTileSide) {
+      return sum_tile(rows, columns);
+    }
+    double totals[kCount] = {};
+    for (int32_t top = rows.first; top < rows.end; top += kTileSide) {
+      for (int32_t left = columns.first; left < columns.end; left += kTileSide) {
+        const auto tile = sum_tile(Range{top, Least(top + kTileSide, rows.end)},
+                                   Range{left, Least(left + kTileSide, columns.end)});
+        JAX_OPS_UNROLL
+        for (int index = 0; index < kCount; ++index) totals[index] += tile.at[index];
+      }
+    }
+    Packet<Wide<T>, kCount> rounded;
+    JAX_OPS_UNROLL
+    for (int index = 0; index < kCount; ++index) rounded.at[index] = Wide<T>(totals[index]);
+    return rounded;
+  }
 };
 
 // A team takes a row of bins. Calls visit(kind, make_bin, pooled, bin) for the thread's share of
@@ -112,13 +134,17 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     Values total = {};
     if (kind == Box::kRegular) {
       const auto bin = make_bin();
-      for (int32_t y = bin.rows.first; y < bin.rows.end; ++y) {
-        Values line = {};  // Summing each row apart keeps a large bin accurate.
-        for (int32_t x = bin.columns.first; x < bin.columns.end; ++x) {
-          AddScaled(line, bin.across[x].value, bin.map.Load(y * p.width + x));
+      total = bin.template SumTiles<kPacket<T>>([&](Range rows, Range columns) {
+        Values tile = {};
+        for (int32_t y = rows.first; y < rows.end; ++y) {
+          Values line = {};  // Summing each row apart keeps a large tile accurate.
+          for (int32_t x = columns.first; x < columns.end; ++x) {
+            AddScaled(line, bin.across[x].value, bin.map.Load(y * p.width + x));
+          }
+          AddScaled(tile, bin.down[y].value, line);
         }
-        AddScaled(total, bin.down[y].value, line);
-      }
+        return tile;
+      });
     } else if (kind == Box::kInvalid) {
       JAX_OPS_UNROLL
       for (auto& value : total.at) value = NAN;
@@ -139,22 +165,28 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     if (kind != Box::kRegular) return;
     const auto bin = make_bin();
     const auto dy = pooled.Load(place);
-    for (int32_t y = bin.rows.first; y < bin.rows.end; ++y) {
-      A line = 0, by_left = 0, by_right = 0;
-      for (int32_t x = bin.columns.first; x < bin.columns.end; ++x) {
-        const auto values = bin.map.Load(y * p.width + x);
-        A product = 0;
-        JAX_OPS_UNROLL
-        for (int c = 0; c < kPacket<T>; ++c) product = Fma(dy.at[c], values.at[c], product);
-        line = Fma(bin.across[x].value, product, line);
-        by_left = Fma(bin.across[x].by_low, product, by_left);
-        by_right = Fma(bin.across[x].by_high, product, by_right);
+    const auto of_bin = bin.template SumTiles<4>([&](Range rows, Range columns) {
+      Packet<A, 4> tile = {};
+      for (int32_t y = rows.first; y < rows.end; ++y) {
+        A line = 0, by_left = 0, by_right = 0;
+        for (int32_t x = columns.first; x < columns.end; ++x) {
+          const auto values = bin.map.Load(y * p.width + x);
+          A product = 0;
+          JAX_OPS_UNROLL
+          for (int c = 0; c < kPacket<T>; ++c) product = Fma(dy.at[c], values.at[c], product);
+          line = Fma(bin.across[x].value, product, line);
+          by_left = Fma(bin.across[x].by_low, product, by_left);
+          by_right = Fma(bin.across[x].by_high, product, by_right);
+        }
+        tile.at[0] = Fma(bin.down[y].value, by_left, tile.at[0]);
+        tile.at[1] = Fma(bin.down[y].by_low, line, tile.at[1]);
+        tile.at[2] = Fma(bin.down[y].value, by_right, tile.at[2]);
+        tile.at[3] = Fma(bin.down[y].by_high, line, tile.at[3]);
       }
-      sums[0] = Fma(bin.down[y].value, by_left, sums[0]);
-      sums[1] = Fma(bin.down[y].by_low, line, sums[1]);
-      sums[2] = Fma(bin.down[y].value, by_right, sums[2]);
-      sums[3] = Fma(bin.down[y].by_high, line, sums[3]);
-    }
+      return tile;
+    });
+    JAX_OPS_UNROLL
+    for (int edge = 0; edge < 4; ++edge) sums[edge] += of_bin.at[edge];
   };
   ForRowsOfBins<T, kChannelsFirst>(p, tables, team, add, [&](int64_t task) {
     const bool writes = task < tables.boxes * tables.down.bins && ThreadIndex() % team == 0;

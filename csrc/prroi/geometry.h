@@ -13,6 +13,10 @@ JAX_OPS_SHARED double Min(double a, double b) { return a < b ? a : b; }
 JAX_OPS_SHARED double Max(double a, double b) { return a > b ? a : b; }
 JAX_OPS_SHARED double Clamp(double v, double low, double high) { return Min(Max(v, low), high); }
 
+// A float32 sum of many like terms drifts. So a bin that is longer than this, either way, is cut
+// into tiles of this side, whose sums are added in float64.
+constexpr int kTileSide = 128;
+
 // A pixel's weight in a bin, and its derivatives by the box's two edges on that axis.
 template <typename A>
 struct Weight {

@@ -2,8 +2,10 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Mapping
-from typing import Any
+import sys
+import tempfile
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import laspy
 import numpy as np
@@ -26,6 +28,13 @@ class Scan:
     ground: np.ndarray  # (P,) bool.
 
 
+class _Contents(NamedTuple):
+    points: Any
+    labels: Any
+    usual_ground: int  # The ground's label, unless the user names another.
+    withheld: Any  # True on points that the file marks as deleted, or False if it marks none.
+
+
 def read_folder(folder: pathlib.Path, ground_label: int | None = None) -> list[Scan]:
     if not folder.is_dir():
         raise ScanError(f"{folder} is not a folder")
@@ -43,7 +52,7 @@ def read_folder(folder: pathlib.Path, ground_label: int | None = None) -> list[S
 
 def read(path: pathlib.Path, ground_label: int | None = None) -> Scan:
     try:
-        points, labels, usual = _READERS[path.suffix.lower()](path)
+        points, labels, usual, withheld = _READERS[path.suffix.lower()](path)
         points, labels = np.asarray(points, np.float64), np.asarray(labels, np.float64)
     except ScanError:
         raise
@@ -53,6 +62,12 @@ def read(path: pathlib.Path, ground_label: int | None = None) -> Scan:
         raise ScanError(f"{path} must have points of shape (P, 3), and has {points.shape}")
     if labels.shape not in ((len(points),), (len(points), 1)):
         raise ScanError(f"{path} has {len(points)} points, but labels of shape {labels.shape}")
+    if np.size(withheld) not in (1, len(points)):
+        raise ScanError(f"{path} has {len(points)} points, but {np.size(withheld)} withheld flags")
+    withheld = np.broadcast_to(np.ravel(withheld) != 0, len(points))
+    if withheld.all():
+        raise ScanError(f"{path} has only withheld points")
+    points, labels = _leave_out(path, "withheld", withheld, points, labels.ravel())
     if bad := np.count_nonzero(~np.isfinite(np.column_stack([points, labels])).all(1)):
         raise ScanError(f"{path} has {bad} points whose coordinates or label are not finite")
     values = set(np.unique(labels).tolist())
@@ -64,38 +79,73 @@ def read(path: pathlib.Path, ground_label: int | None = None) -> Scan:
         raise ScanError(
             f"{path} is unlabelled: no point has the ground's label {ground}, only {shown}"
         )
-    # In a classification, 0 means that the point was never looked at.
-    known = (labels.ravel() != 0) | (usual != _LAS_GROUND) | (ground == 0)
-    return Scan(path.stem, points[known], labels.ravel()[known] == ground)
+    if usual == ground == _LAS_GROUND and 0 in values:
+        # Class 0 means "never classified". Where nothing else is an object, it is what was left
+        # when the ground had been found.
+        if values - {0, ground}:
+            points, labels = _leave_out(path, "never classified", labels == 0, points, labels)
+        else:
+            print(f"{path}: its unclassified points, of class 0, count as objects", file=sys.stderr)
+    return Scan(path.stem, points, labels == ground)
 
 
-def _labels(path: pathlib.Path, fields: Mapping[str, Any]) -> tuple[np.ndarray, int]:
-    """With the usual label of the ground. CloudCompare puts "scalar_" before a field's name."""
-    names = {name.lower().removeprefix("scalar_"): name for name in fields}
-    for name in _LABEL_NAMES:
-        if name in names:
-            return fields[names[name]], _LAS_GROUND if name == "classification" else 1
-    wanted, found = ", ".join(_LABEL_NAMES), ", ".join(fields)
-    raise ScanError(f"{path} is unlabelled: it has none of {wanted}, only {found}")
+def _leave_out(
+    path: pathlib.Path, reason: str, unwanted: np.ndarray, points: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The other points and their labels. Tells the user what has gone."""
+    if unwanted.any():
+        classes = ", ".join(f"{value:g}" for value in np.unique(labels[unwanted]))
+        share = f"{np.count_nonzero(unwanted)} of {len(points)} points"
+        print(f"{path}: left out {share} as {reason}, of class {classes}", file=sys.stderr)
+    return points[~unwanted], labels[~unwanted]
 
 
-def _read_npz(path: pathlib.Path) -> tuple[np.ndarray, np.ndarray, int]:
+class _Fields:
+    """A file's arrays, by their names in lower case, without CloudCompare's "scalar_" in front."""
+
+    def __init__(self, path: pathlib.Path, arrays: Any, names: Iterable[str]) -> None:
+        self.path, self.arrays = path, arrays
+        self.names = {name.lower().removeprefix("scalar_"): name for name in names}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.names:
+            raise ScanError(f"{self.path} has no field {name}, only {', '.join(self.names)}")
+        return np.array(self.arrays[self.names[name]])
+
+    def with_labels(self, points: np.ndarray) -> _Contents:
+        withheld = self["withheld"] if "withheld" in self.names else False
+        for name in _LABEL_NAMES:
+            if name in self.names:
+                usual = _LAS_GROUND if name == "classification" else 1
+                return _Contents(points, self[name], usual, withheld)
+        wanted, found = ", ".join(_LABEL_NAMES), ", ".join(self.names)
+        raise ScanError(f"{self.path} is unlabelled: it has none of {wanted}, only {found}")
+
+
+def _read_npz(path: pathlib.Path) -> _Contents:
     with path.open("rb") as file, np.load(file) as arrays:
-        return arrays["points"], *_labels(path, arrays)
+        fields = _Fields(path, arrays, arrays.files)
+        return fields.with_labels(fields["points"])
 
 
-def _read_ply(path: pathlib.Path) -> tuple[np.ndarray, np.ndarray, int]:
-    vertices = plyfile.PlyData.read(path)["vertex"].data
-    fields = {name: vertices[name] for name in vertices.dtype.names}
-    return np.column_stack([fields[axis] for axis in "xyz"]), *_labels(path, fields)
+def _read_ply(path: pathlib.Path) -> _Contents:
+    # plyfile takes only an ASCII header, though comments come in any encoding. It is quick only on
+    # a real file, which it maps into memory.
+    header, end, body = path.read_bytes().partition(b"\nend_header")
+    with tempfile.TemporaryDirectory() as folder:
+        copy = pathlib.Path(folder, path.name)
+        copy.write_bytes(header.decode("ascii", "ignore").encode() + end + body)
+        vertices = plyfile.PlyData.read(copy)["vertex"].data
+        fields = _Fields(path, vertices, vertices.dtype.names)
+        return fields.with_labels(np.column_stack([fields[axis] for axis in "xyz"]))
 
 
-def _read_las(path: pathlib.Path) -> tuple[np.ndarray, np.ndarray, int]:
+def _read_las(path: pathlib.Path) -> _Contents:
     with laspy.open(path) as file:
         promised, data = file.header.point_count, file.read()
     if len(data.points) != promised:
         raise ScanError(f"{path} is cut short: it has {len(data.points)} of {promised} points")
-    return data.xyz, data.classification, _LAS_GROUND
+    return _Contents(data.xyz, data.classification, _LAS_GROUND, data.withheld)
 
 
 _READERS = {".npz": _read_npz, ".ply": _read_ply, ".las": _read_las, ".laz": _read_las}

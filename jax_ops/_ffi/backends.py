@@ -11,7 +11,11 @@ from types import ModuleType
 import jax
 import jaxlib
 
+from jax_ops._ffi import unpromised
+
 TARGET_PREFIX = "jax_ops_"
+# The target that stands for any kernel until XLA has sharded it.
+PLACEHOLDER = TARGET_PREFIX + "partitioned"
 ISA_VARIABLE = "JAX_OPS_CPU_ISA"
 # From the lowest to the highest. "baseline" is SSE2 on x86-64 and NEON on Arm.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -36,9 +40,13 @@ def import_native(name: str) -> ModuleType:
         ) from error
 
 
+def _is_built(name: str) -> bool:
+    return importlib.util.find_spec(f"jax_ops.{name}") is not None
+
+
 def import_cuda() -> ModuleType | None:
     """None if it was not built. It needs no driver to load, so a failure is a fault to report."""
-    if importlib.util.find_spec("jax_ops._cuda") is None:
+    if not _is_built("_cuda"):
         return None
     try:
         return importlib.import_module("jax_ops._cuda")
@@ -50,34 +58,61 @@ def import_cuda() -> ModuleType | None:
 
 
 def choose_instruction_set(available: list[str], limit: str | None) -> str:
-    """The highest set that the machine has, up to `limit`."""
-    if not limit:
-        return available[-1]
-    if limit not in INSTRUCTION_SETS:
+    """The highest of the sets that are built and that the machine has, up to `limit`."""
+    if limit and limit not in INSTRUCTION_SETS:
         raise ValueError(
             f"jax_ops: {ISA_VARIABLE} must be one of {', '.join(INSTRUCTION_SETS)}, got {limit!r}"
         )
-    allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(limit) + 1]
-    return [name for name in available if name in allowed][-1]
+    allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(limit) + 1] if limit else INSTRUCTION_SETS
+    if not (usable := [name for name in available if name in allowed]):
+        within = f" within {ISA_VARIABLE}={limit}" if limit else ""
+        raise ImportError(
+            f"jax_ops: this build has no kernels for this machine{within}. `pip install .` and "
+            "`make build SETS=all` build them for every instruction set."
+        )
+    return usable[-1]
 
 
 def runtime_ffi_version() -> tuple[int, ...]:
     """The FFI version of the installed jaxlib, which only its headers tell."""
-    header = (pathlib.Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text("utf-8")
-    return tuple(map(int, re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header, re.M)))
+    path = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    complaint = f"jax_ops: cannot tell jaxlib's FFI version from its header {path}"
+    try:
+        header = path.read_text("utf-8")
+    except OSError as error:
+        remedy = "Install jaxlib again from its wheel, and keep its include folder."
+        raise ImportError(f"{complaint}: {error.strerror}. {remedy}") from error
+    numbers = re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header, re.M)
+    if len(numbers) != 2:
+        raise ImportError(f"{complaint}: it does not define XLA_FFI_API_MAJOR and _MINOR")
+    return tuple(map(int, numbers))
+
+
+def check_ffi_version(built: tuple[int, ...]) -> None:
+    """A handler that the runtime refuses would stop the whole platform from starting."""
+    running = runtime_ffi_version()
+    mismatch = (
+        f"jax_ops was built for XLA FFI {built[0]}.{built[1]}, but jaxlib {jaxlib.__version__} "
+        f"has {running[0]}.{running[1]}"
+    )
+    rebuild = "rebuild jax_ops against this one with `pip install --no-build-isolation .`"
+    if built > running:
+        raise ImportError(f"{mismatch}. Upgrade jaxlib, or {rebuild}")
+    # No header says how old a version the runtime still takes, so ask it with an idle handler.
+    try:
+        probe = host.version_probe(*built)
+        unpromised.register_at_once(f"{TARGET_PREFIX}version_{built[0]}_{built[1]}", probe)
+    except RuntimeError as error:
+        raise ImportError(
+            f"{mismatch} and has dropped that version. Install an earlier jaxlib, or {rebuild}"
+        ) from error
 
 
 def register(name: str, module: ModuleType, platform: str, prefix: str = TARGET_PREFIX) -> Backend:
-    # Registering a handler that is newer than the runtime stops the whole platform from starting.
-    built, running = tuple(module.ffi_version), runtime_ffi_version()
-    if built[0] != running[0] or built > running:
-        raise ImportError(
-            f"jax_ops was built for XLA FFI {built[0]}.{built[1]}, but jaxlib {jaxlib.__version__} "
-            f"has {running[0]}.{running[1]}. Upgrade jaxlib, or rebuild jax_ops against this one "
-            "with `pip install --no-build-isolation .`"
-        )
+    check_ffi_version(tuple(module.ffi_version))
     for kernel, handler in module.handlers.items():
         jax.ffi.register_ffi_target(prefix + kernel, handler, platform=platform)
+        # Stored programs have XLA's batch partitioner slice these targets.
         jax.ffi.register_ffi_target_as_batch_partitionable(prefix + kernel)
     return Backend(name, module, prefix)
 
@@ -85,11 +120,12 @@ def register(name: str, module: ModuleType, platform: str, prefix: str = TARGET_
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that `jax.export.export` needs for a function that uses these ops."""
     targets = {b.prefix + kernel for b in BACKENDS.values() for kernel in b.module.handlers}
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in sorted(targets)]
+    return list(map(jax.export.DisabledSafetyCheck.custom_call, sorted({PLACEHOLDER, *targets})))
 
 
 def _load() -> dict[str, Backend]:
-    name = choose_instruction_set(host.instruction_sets(), os.environ.get(ISA_VARIABLE))
+    built = [name for name in host.instruction_sets() if _is_built(f"_cpu_{name}")]
+    name = choose_instruction_set(built, os.environ.get(ISA_VARIABLE))
     loaded = {"cpu": register(name, import_native(f"_cpu_{name}"), "cpu")}
     if cuda := import_cuda():
         loaded["cuda"] = register("CUDA", cuda, "CUDA")

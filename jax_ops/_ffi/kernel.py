@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from jax_ops._ffi import backends, custom_call
+from jax_ops._checks import Checks
+from jax_ops._ffi import backends, partitioner, unpromised
+from jax_ops._ffi.custom_call import CustomCall
+from jax_ops._ffi.unpromised import Primitive, ShapedArray, ad, batching, mlir
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Options:
     def attributes(self) -> Mapping[str, int | float]:
         """What the op's native kernels are told."""
         return {}
+
+    def under_vmap(self, is_mapped: Sequence[bool]) -> "Options":
+        """The options of the call that a `vmap` over some of the operands makes."""
+        return self
 
 
 class Kernel:
@@ -40,7 +45,7 @@ class Kernel:
     rule for second derivatives through `scan`.
 
     An `indexed` kernel is also told the row-major index of its elements in the unsharded result.
-    A `cpu_only` one runs as its twin on CUDA.
+    Zeros in all the operands must add nothing to a sum, since they replace XLA's padding.
     """
 
     def __init__(
@@ -50,10 +55,8 @@ class Kernel:
         twin: Callable[..., tuple[jax.Array, ...]],
         results: Callable[..., Sequence[tuple[Sequence[int], Any]]],
         indexed: bool = False,
-        cpu_only: bool = False,
     ) -> None:
         self.name, self._twin, self._results, self._indexed = name, twin, results, indexed
-        self._cpu_only = cpu_only
         self._primitive = primitive = Primitive(backends.TARGET_PREFIX + name)
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
@@ -67,6 +70,22 @@ class Kernel:
     def __call__(self, *operands: jax.Array, options: Options, split: int = 0) -> list[jax.Array]:
         return self._primitive.bind(*operands, options=options, split=split, mapped=0)
 
+    def make_linear(self, transpose: "Kernel") -> None:
+        """For a kernel that is linear in its first operand, and takes only integers beside it."""
+
+        def jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+            change = self._primitive.bind(
+                ad.instantiate_zeros(tangents[0]), *operands[1:], **params
+            )
+            return self._primitive.bind(*operands, **params), change
+
+        def transposed(cotangents: Sequence[Any], _: Any, *rest: Any, **params: Any) -> Any:
+            cotangent = ad.instantiate_zeros(cotangents[0])
+            return *transpose._primitive.bind(cotangent, *rest, **params), *[None] * len(rest)
+
+        ad.primitive_jvps[self._primitive] = jvp
+        ad.primitive_transposes[self._primitive] = transposed
+
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):
             return _bind_jitted(self._primitive, *operands, **params)
@@ -77,12 +96,15 @@ class Kernel:
         batch = jax.lax.broadcast_shapes(*(operand.shape[:mapped] for operand in operands))
         members = [jax.ShapeDtypeStruct(aval.shape[mapped:], aval.dtype) for aval in operands]
         # Under shard_map, results vary over the mesh axes that any operand varies over.
-        like = max(operands, key=lambda aval: len(aval.manual_axis_type.varying))
+        like = max(operands, key=lambda aval: len(unpromised.varying_axes(aval)))
         sharding = like.sharding.update(spec=jax.P())
-        return [
+        results = [
             like.update(shape=(*batch, *shape), dtype=dtype, weak_type=False, sharding=sharding)
             for shape, dtype in self._results(*members, options)
         ]
+        for result in results:
+            Checks(self.name).addressable("the result", result.shape, result.dtype)
+        return results
 
     def _batch(
         self, operands: Sequence[jax.Array], axes: Sequence[int | None], mapped: int, **params: Any
@@ -91,6 +113,7 @@ class Kernel:
             jnp.expand_dims(operand, 0) if axis is None else jnp.moveaxis(operand, axis, 0)
             for operand, axis in zip(operands, axes, strict=True)
         ]
+        params["options"] = params["options"].under_vmap([axis is not None for axis in axes])
         results = self._primitive.bind(*operands, mapped=mapped + 1, **params)
         return results, [0] * len(results)
 
@@ -127,36 +150,40 @@ class Kernel:
         split: int,
         mapped: int,
     ) -> Any:
-        run: Callable[..., Sequence[jax.Array]]
-        if options.implementation == "xla" or (self._cpu_only and platform == "cuda"):
-            run = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
-        elif platform is not None and platform in backends.BACKENDS:
-            call = custom_call.CustomCall(
-                backend=backends.BACKENDS[platform],
-                kernel=self.name,
-                attributes=tuple(options.attributes().items()),
-                mapped=mapped,
-                split=split,
-                indexed=self._indexed,
-                devices=custom_call.automatic_devices(ctx),
-            )
-            run = functools.partial(call.run, results=ctx.avals_out)
-        else:
+        backend = backends.BACKENDS.get(platform) if platform else None
+        has_kernel = backend is not None and self.name in backend.module.handlers
+        if options.implementation != "xla" and platform and has_kernel:
+            attributes = dict(options.attributes())
+            call = CustomCall(platform, self.name, attributes, mapped, split, self._indexed)
+            return _lower_native(call, ctx, *operands)
+        if options.implementation != "xla":
             self._report_missing(platform, ctx, options)
-            run = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
-        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+        twin = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
+        return mlir.lower_fun(twin, multiple_results=True)(ctx, *operands)
 
     def _report_missing(
         self, platform: str | None, ctx: mlir.LoweringRuleContext, options: Options
     ) -> None:
+        lacks_cuda = platform == "cuda" and platform not in backends.BACKENDS
         if options.implementation == "ffi":
             where = platform or ", ".join(ctx.platforms or ctx.module_context.platforms)
             raise ValueError(
                 f"jax_ops: implementation must be 'auto' or 'xla' on {where}, where there is no "
-                f"{self.name} kernel, got 'ffi'." + (f" {_NO_CUDA}" if platform == "cuda" else "")
+                f"{self.name} kernel, got 'ffi'." + (f" {_NO_CUDA}" if lacks_cuda else "")
             )
-        if platform == "cuda":
+        if lacks_cuda:
             _warn_of_plain_jax()
+
+
+def _lower_native(call: CustomCall, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
+    buffers: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    for buffer in buffers:
+        Checks("jax_ops").static(call.kernel, buffer.shape)
+    groups = unpromised.automatic_groups(ctx)
+    if len(groups[0]) > 1 and math.prod(call.batch_shape(buffers)) > 1:
+        return partitioner.lower_placeholder(call, groups, ctx, *operands)
+    run = functools.partial(call.run, results=ctx.avals_out)
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
 _NO_CUDA = (

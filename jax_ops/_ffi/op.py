@@ -1,11 +1,14 @@
 """The outer layers of an op: `jit`, the types that meshes give to arrays, and `custom_vjp`."""
 
 import functools
-import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 import jax
+
+from jax_ops._checks import Checks
+from jax_ops._ffi.sums import batched_together
+from jax_ops._ffi.unpromised import varying_axes
 
 Function = Callable[..., jax.Array]
 
@@ -20,7 +23,10 @@ def jit_op(sharded_like_first: Callable[..., int]) -> Callable[[Function], Funct
     def decorate(function: Function) -> Function:
         def op(*arrays: Any, options: Hashable) -> jax.Array:
             def run(*arrays: Any) -> jax.Array:
-                return function(*_vary_together(arrays), options)
+                result = function(*_vary_together(arrays), options)
+                for array in jax.tree.leaves(result):
+                    Checks(op.__name__).addressable("the result", array.shape, array.dtype)
+                return result
 
             meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
@@ -47,17 +53,35 @@ def differentiable(
     """The `jax.custom_vjp` of `forward(*arrays, options)` and `backward(options, saved, dy)`.
 
     Both must call kernels and not the op, or `jax.hessian` would find no forward-mode rule.
+
+    Each array goes in twice. The kernels read the first, which `vmap` does not copy if its members
+    share it. The second, which is never computed, takes the gradient and sums it in a fixed order.
     """
-    count = len(inspect.signature(forward).parameters)
-    function = jax.custom_vjp(lambda *args: forward(*args)[0], nondiff_argnums=(count - 1,))
-    function.defvjp(forward, backward)
-    return function
+
+    @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+    def function(values: Any, receivers: Any, options: Hashable) -> Any:
+        return forward(*values, options)[0]
+
+    function.defvjp(
+        lambda values, receivers, options: forward(*values, options),
+        lambda options, saved, dy: (None, tuple(backward(options, saved, dy))),
+    )
+
+    def call(*arguments: Any) -> Any:
+        values, options = arguments[:-1], arguments[-1]
+        return function(values, batched_together(*values), options)
+
+    return call
 
 
-def keep_whole(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Stops XLA from sharding `x` along these axes, where the mesh is known."""
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(x).sharding.mesh if mesh.empty else mesh
+def keep_whole(x: jax.Array, axes: Container[int], beside: Any = ()) -> jax.Array:
+    """Stops XLA from sharding `x` along these axes.
+
+    It needs the mesh, from `jax.set_mesh` or from the type of `x` or of an array `beside` it.
+    """
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves((x, beside))]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     if not mesh.auto_axes:
         return x
     spec = jax.P(*(None if axis in axes else jax.P.UNCONSTRAINED for axis in range(x.ndim)))
@@ -66,11 +90,9 @@ def keep_whole(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 def _vary_together(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     """Under `shard_map`, the transpose of this cast sums a replicated parameter's gradient."""
+    axes = functools.reduce(frozenset.union, map(varying_axes, jax.tree.leaves(arrays)))
 
-    def varying(array: jax.Array) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
+    def cast(x: jax.Array) -> jax.Array:
+        return jax.lax.pcast(x, tuple(sorted(axes - varying_axes(x), key=str)), to="varying")
 
-    axes = functools.reduce(frozenset.union, map(varying, jax.tree.leaves(arrays)))
-    return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x), key=str)), to="varying"), arrays
-    )
+    return jax.tree.map(cast, arrays)

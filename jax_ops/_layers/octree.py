@@ -12,10 +12,10 @@ from jax_ops import _ffi
 from jax_ops._checks import Checks, wide_dtype
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
+from jax_ops._row_moves import gather
 from jax_ops.octree import Octree, octree_conv, octree_deconv
 from jax_ops.octree._features import Place, parse_features
 from jax_ops.octree._pool import cloud_means
-from jax_ops.octree._rows import gather
 from jax_ops.octree._tree import parse_kernel
 
 Variables = Mapping[str, jax.Array]
@@ -72,18 +72,22 @@ def batch_norm(
         share = 1 / jnp.maximum(count, 1).astype(values.dtype)
         mean = total(values) * share
         variance = total(jnp.where(real, values - per_channel(mean), 0) ** 2) * share
-        # A batch without real rows tells nothing.
-        weight = jnp.where(count > 0, 1 - layer.momentum, 0)
-        running = {
-            name: old + weight * (jax.lax.stop_gradient(new).astype(old.dtype) - old)
-            for name, old, new in (
-                ("mean", running["mean"], mean),
-                ("var", running["var"], variance),
-            )
-        }
+        running = _update_running(running, {"mean": mean, "var": variance}, count, layer.momentum)
     gain = per_channel(params["scale"]) * jax.lax.rsqrt(per_channel(variance) + layer.epsilon)
     y = (values - per_channel(mean)) * gain + per_channel(params["bias"])
     return jnp.where(real, y, 0).astype(x.dtype), running
+
+
+def _update_running(running: Variables, batch: Variables, count: Any, momentum: float) -> Variables:
+    """A batch without real rows tells nothing, and nor does a channel that is not finite in it."""
+    batch = {
+        name: jax.lax.stop_gradient(batch[name]).astype(v.dtype) for name, v in running.items()
+    }
+    usable = (count > 0) & jnp.isfinite(batch["mean"]) & jnp.isfinite(batch["var"])
+    return {
+        name: old + (1 - momentum) * (jnp.where(usable, batch[name], old) - old)
+        for name, old in running.items()
+    }
 
 
 def group_norm(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._checks import Checks
+from jax_ops._ffi.unpromised import varying_axes
 from jax_ops._layers.common import options_of
 from jax_ops._lsq import CONVENTIONS, lsq, lsq_init
 
@@ -154,7 +155,7 @@ def _sharded_as(model: jax.Array, value: jax.Array) -> jax.Array:
 
 def _axes_sharing(x: ArrayLike, variable: jax.Array) -> tuple[Any, ...]:
     """Under `shard_map`, the mesh axes along which different shards of `x` have one variable."""
-    of_x, of_variable = (jax.typeof(array).manual_axis_type.varying for array in (x, variable))
+    of_x, of_variable = (varying_axes(array) for array in (x, variable))
     return tuple(sorted(of_x - of_variable, key=str))
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv
 from jax_ops.octree import Octree
-from jax_ops.octree._rows import gather
+from jax_ops.octree._tree import take_rows
 
 
 def has_points(octree: Octree) -> jax.Array:
@@ -24,7 +24,7 @@ def counted_rows(octree: Octree, depth: int, nonempty: bool) -> Any:
     """The real rows, but for the nodes of the empty clouds that fill a short batch."""
     if depth > octree.full_depth:
         return octree.mask(depth, nonempty)
-    return gather(has_points(octree), octree.batch_id(depth, nonempty))
+    return take_rows(has_points(octree), octree.batch_id(depth, nonempty), False)
 
 
 class Normed(nnx.Module):
@@ -54,6 +54,7 @@ class Parts:
 
     nonempty: bool
     momentum: float
+    epsilon: float
     axis_name: Hashable | None
     precision: Any
     implementation: str
@@ -76,7 +77,11 @@ class Parts:
 
     def _norm(self, width: int) -> OctreeBatchNorm:
         return OctreeBatchNorm(
-            width, momentum=self.momentum, axis_name=self.axis_name, **self.common
+            width,
+            momentum=self.momentum,
+            epsilon=self.epsilon,
+            axis_name=self.axis_name,
+            **self.common,
         )
 
 

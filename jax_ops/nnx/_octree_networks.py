@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ class OctreeResNet(nnx.Module):
         resblock_num: The blocks in each stage after the first.
         stages: Each ends by pooling to the next coarser depth.
         momentum: Of the batch norms. The default is torch's 0.1, in Flax's terms.
+        epsilon: Of the batch norms. A state dict does not hold it: ocnn used 1e-3 up to version
+            2.2.1, and 1e-5 since.
         axis_name: The mapped axis over which the batch norms take their statistics.
     """
 
@@ -52,6 +54,7 @@ class OctreeResNet(nnx.Module):
         nonempty: bool = False,
         dropout: float = 0.5,
         momentum: float = 0.9,
+        epsilon: float = 1e-5,
         axis_name: Hashable | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -63,7 +66,8 @@ class OctreeResNet(nnx.Module):
         count = check.integer("resblock_num", resblock_num, 1)
         widths = [max(2**9 >> left, 4) for left in range(check.integer("stages", stages, 1), 0, -1)]
         common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        parts = Parts(nonempty, momentum, axis_name, precision, implementation, common)
+        epsilon = check.positive("epsilon", epsilon)
+        parts = Parts(nonempty, momentum, epsilon, axis_name, precision, implementation, common)
         self.nonempty, self.implementation = nonempty, implementation
         self.stem = parts.conv(in_features, widths[0])
         self.stages = nnx.List(
@@ -101,7 +105,7 @@ class OctreeUNet(nnx.Module):
         encoder_features: The stem's width, and then each stage's.
         decoder_features: Each stage's width, from the coarsest.
         encoder_blocks: The residual blocks in each stage, and so `decoder_blocks`.
-        momentum: As in `OctreeResNet`, and so is `axis_name`.
+        momentum: As in `OctreeResNet`, and so are `epsilon` and `axis_name`.
     """
 
     _torch_names: ClassVar = {"stem": "conv1", "hidden": "header.0", "head": "header.1.linear"}
@@ -119,6 +123,7 @@ class OctreeUNet(nnx.Module):
         decoder_blocks: int | Sequence[int] = 2,
         head_features: int = 64,
         momentum: float = 0.9,
+        epsilon: float = 1e-5,
         axis_name: Hashable | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -135,7 +140,8 @@ class OctreeUNet(nnx.Module):
         down_blocks = check.integers("encoder_blocks", encoder_blocks, stages, 1)
         up_blocks = check.integers("decoder_blocks", decoder_blocks, stages, 1)
         common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        parts = Parts(nonempty, momentum, axis_name, precision, implementation, common)
+        epsilon = check.positive("epsilon", epsilon)
+        parts = Parts(nonempty, momentum, epsilon, axis_name, precision, implementation, common)
         self.interp, self.nonempty = check.choice("interp", interp, METHODS), nonempty
         self.implementation = implementation
         self.stem = parts.conv(in_features, down[0])
@@ -171,7 +177,10 @@ class OctreeUNet(nnx.Module):
         if points is None:
             mask = counted_rows(octree, depth, self.nonempty)
         else:
-            queries, options = jnp.asarray(points), options_of(self, "nonempty", "implementation")
+            # Interpolation has no CUDA kernel, and "ffi" must not stop the whole network there.
+            chosen = "auto" if self.implementation == "ffi" else self.implementation
+            options: dict[str, Any] = {"nonempty": self.nonempty, "implementation": chosen}
+            queries = jnp.asarray(points)
             y = interpolate(y, octree, depth, points=queries, method=self.interp, **options)
             mask = is_query(queries, octree)
         return jnp.where(mask[:, None], self.head(nnx.relu(self.hidden(y, mask))), 0)

@@ -15,9 +15,8 @@ from jax_ops.nnx._quantized import LSQ
 
 class _Entry(NamedTuple):
     variable: nnx.Variable[jax.Array]
-    axes: tuple[
-        int | None, ...
-    ]  # For each axis in torch, which of ours it is; None for a unit one.
+    # For each axis in torch, which of ours it is; None for a unit one.
+    axes: tuple[int | None, ...]
 
 
 # What torch calls a layer's variables, unless its class says otherwise in `_torch_names`.
@@ -32,6 +31,8 @@ def load_torch_state(module: nnx.Module, state_dict: Mapping[str, Any], prefix: 
     A module of your own works too, if it is made of those, the other layers here, and Flax's
     `Linear`, `Conv` and norms, under the attribute names of the torch model. A key that is missing,
     left over or misshapen is an error that names it, and then nothing is changed.
+
+    Every `LSQ` in the module forgets its step, and fits a new one to the next training batch.
 
     Args:
         module: Its variables keep their dtypes and shardings.
@@ -54,13 +55,21 @@ def load_torch_state(module: nnx.Module, state_dict: Mapping[str, Any], prefix: 
         array = np.asarray(array).reshape([variable.shape[axis] for axis in own])
         values.append(array.transpose(np.argsort(own)).astype(variable.dtype))
     for (variable, _), value in zip(wanted.values(), values, strict=True):
-        old = variable.get_value()
-        sharding = getattr(old, "sharding", None)
-        # A module from nnx.eval_shape has only shapes, and perhaps shardings.
-        placed = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh) or getattr(
-            old, "committed", False
-        )
-        variable.set_value(jax.device_put(value, sharding if placed else None))
+        _assign(variable, value)
+    # The steps were fitted to the old weights, and to the activations that those gave.
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(layer, LSQ):
+            for _, variable in nnx.to_flat_state(nnx.state(layer)):
+                _assign(variable, np.zeros(variable.shape, variable.dtype))
+
+
+def _assign(variable: nnx.Variable[jax.Array], value: np.ndarray) -> None:
+    """Keeps the sharding. A module from nnx.eval_shape has only shapes, and perhaps shardings."""
+    old = variable.get_value()
+    sharding = getattr(old, "sharding", None)
+    on_mesh = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
+    placed = on_mesh or getattr(old, "committed", False)
+    variable.set_value(jax.device_put(value, sharding if placed else None))
 
 
 def _entries(check: Checks, node: Any, prefix: str) -> Iterator[tuple[str, _Entry]]:

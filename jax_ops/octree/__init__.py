@@ -4,8 +4,9 @@ from jax_ops.octree._build import build_octree
 from jax_ops.octree._capacity import Capacity, CapacityError, plan_capacity, stack
 from jax_ops.octree._conv import octree_conv, octree_deconv
 from jax_ops.octree._interpolate import interpolate, upsample
+from jax_ops.octree._max_pool import max_pool, max_unpool
 from jax_ops.octree._points import bounding_cube, normalize_points, pad_points
-from jax_ops.octree._pool import avg_pool, global_pool, max_pool, max_unpool
+from jax_ops.octree._pool import avg_pool, global_pool
 from jax_ops.octree._rows import depad, pad, to_columns, to_voxels
 from jax_ops.octree._sparse_conv import sparse_conv
 from jax_ops.octree._tree import Octree

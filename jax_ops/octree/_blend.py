@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_ops import _ffi
 from jax_ops._checks import wide_dtype
-from jax_ops.octree._rows import gather
+from jax_ops._row_moves import gather, scatter_add
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Options(_ffi.Options):
 
 def blend(x: jax.Array, weights: jax.Array, table: Any, implementation: str) -> jax.Array:
     run = _plain if implementation == "xla" else _native
-    return run(x, weights.astype(wide_dtype(x.dtype)), table, _Options(implementation, len(x)))
+    return run(x, weights.astype(wide_dtype(x.dtype)), table, _Options(implementation, x.shape[0]))
 
 
 def average(x: jax.Array, weights: Any, table: Any, least: float, implementation: str) -> jax.Array:
@@ -31,32 +31,28 @@ def average(x: jax.Array, weights: Any, table: Any, least: float, implementation
 
 
 def _plain(x: jax.Array, weights: jax.Array, table: jax.Array, options: _Options) -> jax.Array:
-    terms = gather(x.astype(weights.dtype), table) * weights[..., None]
+    terms = gather(x.astype(weights.dtype), table, "xla") * weights[..., None]
     return jnp.where(table[..., None] >= 0, terms, 0).sum(1).astype(x.dtype)
 
 
 def _plain_transposed(
     y: jax.Array, weights: jax.Array, table: jax.Array, options: _Options
 ) -> tuple[jax.Array]:
-    x = jnp.zeros_like(y, weights.dtype, shape=(options.x_rows, y.shape[1]))
-    terms = jnp.where(table[..., None] >= 0, y.astype(x.dtype)[:, None], 0) * weights[..., None]
-    if options.x_rows:
-        x = x.at[table].add(terms, mode="drop", wrap_negative_indices=False)
-    return (x.astype(y.dtype),)
+    rows = jnp.where(table[..., None] >= 0, y.astype(weights.dtype)[:, None], 0)
+    sums = scatter_add(rows * weights[..., None], table, options.x_rows, "xla")
+    return (sums.astype(y.dtype),)
 
 
-# On a GPU, XLA fuses the gathers and scatters in parallel.
+# These have no CUDA form: on a GPU, XLA fuses the gathers and scatters in parallel.
 _forward = _ffi.Kernel(
     "blend_forward",
     twin=lambda *arguments: (_plain(*arguments),),
-    results=lambda x, weights, *_: [((len(weights), x.shape[1]), x.dtype)],
-    cpu_only=True,
+    results=lambda x, weights, *_: [((weights.shape[0], x.shape[1]), x.dtype)],
 )
 _transposed = _ffi.Kernel(
     "blend_transposed",
     twin=_plain_transposed,
     results=lambda y, weights, table, options: [((options.x_rows, y.shape[1]), y.dtype)],
-    cpu_only=True,
 )
 
 

@@ -65,6 +65,7 @@ def is_query(points: jax.Array, octree: Octree) -> jax.Array:
 @_ffi.jit_op(lambda *_: 0)
 def _interpolate(x: jax.Array, points: jax.Array, octree: Octree, options: _Options) -> jax.Array:
     place, method, implementation = options
+    points = _ffi.batched_with(points, octree.children(0), implementation=implementation)
     # The nearest cell is chosen in float32, as the builder chooses it.
     points = points.astype(jnp.float32 if method == "nearest" else wide_dtype(points.dtype))
     # Further out there are no cells, and the conversion to int32 could overflow.

@@ -10,15 +10,9 @@ from jax.typing import ArrayLike
 
 from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree._features import Place, check_rows, parse_features, parse_place
 from jax_ops.octree._tree import Octree, parse_kernel
-
-
-def gather(x: jax.Array, rows: Any) -> jax.Array:
-    """`x[rows]`, with zeros for -1. Its gradient drops those rows, even if they are NaN."""
-    if len(x) == 0:
-        return jnp.zeros_like(x, shape=(*rows.shape, *x.shape[1:]))
-    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def along_rows(values: Any, x: jax.Array) -> jax.Array:
@@ -46,7 +40,12 @@ def pad(x: ArrayOrList, octree: Octree, depth: int, *, value: ArrayLike = 0) -> 
 @_ffi.jit_op(lambda *_: 0)
 def _pad(x: jax.Array, value: jax.Array, octree: Octree, depth: int) -> jax.Array:
     empty = octree.mask(depth) & (octree.children(depth) < 0)
-    return jnp.where(along_rows(empty, x), value.astype(x.dtype), gather(x, octree.children(depth)))
+    spread, filling = _ffi.batched_together(
+        gather(x, octree.children(depth)), value.astype(x.dtype)
+    )
+    for extent in reversed(spread.shape):  # Not a broadcast, for the order of the gradient's sum.
+        filling = _ffi.repeat(filling, extent)
+    return jnp.where(along_rows(empty, x), filling, spread)
 
 
 def depad(x: ArrayOrList, octree: Octree, depth: int) -> jax.Array:
@@ -96,8 +95,9 @@ def to_voxels(x: ArrayLike, octree: Octree, depth: int, *, nonempty: bool = Fals
 
 @_ffi.jit_op(lambda *_: 0)
 def _to_voxels(x: jax.Array, octree: Octree, place: Place) -> jax.Array:
-    grid = jnp.zeros_like(x, shape=(octree.batch_size, *[2**place.depth] * 3, x.shape[1]))
-    if x.size == 0:
-        return grid
-    cells = octree.batch_id(*place), *octree.coords(*place).T
-    return grid.at[cells].add(x, mode="drop", wrap_negative_indices=False)
+    side, cloud = 2**place.depth, octree.batch_id(*place)
+    voxel = cloud
+    for coordinate in octree.coords(*place).T:
+        voxel = voxel * side + coordinate
+    grid = scatter_add(x, jnp.where(cloud < 0, -1, voxel), octree.batch_size * side**3)
+    return grid.reshape(octree.batch_size, side, side, side, x.shape[1])

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_ops import _ffi
 from jax_ops._checks import AnyArray, ArrayOrList, Checks, wide_dtype
+from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree._tree import module_of
 
 
@@ -130,13 +131,9 @@ def _is_narrow(groups: int, *widths: int) -> bool:
 
 
 def _present(table: jax.Array, options: Options) -> jax.Array:
-    return (table >= 0) & (table <= min(options.x_rows, 2**31) - 1)
-
-
-def _gather(x: jax.Array, table: jax.Array, options: Options) -> jax.Array:
-    if options.x_rows == 0:
-        return jnp.zeros_like(x, shape=(*table.shape, x.shape[1]))
-    return x.at[table].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    rows = options.x_rows
+    last = rows - 1 if jax.export.is_symbolic_dim(rows) else min(rows, 2**31) - 1
+    return (table >= 0) & (table <= last)
 
 
 def _used_rows(y: jax.Array, table: jax.Array, options: Options) -> jax.Array:
@@ -152,11 +149,9 @@ def _plain(
     if options.transposed:
         source = _used_rows(source, table, options)
         parts = jnp.einsum("io,kco->ikc", source, weight, precision=options.precision)
-        result = jnp.zeros_like(source, shape=(options.x_rows, weight.shape[1]))
-        if options.x_rows:
-            result = result.at[table].add(parts, mode="drop", wrap_negative_indices=False)
+        result = scatter_add(parts, table, options.x_rows, "xla")
     else:
-        columns = _gather(source, table, options)
+        columns = gather(source, table, "xla")
         result = jnp.einsum("ikc,kco->io", columns, weight, precision=options.precision)
         result = _used_rows(result, table, options)
     if extra:
@@ -169,7 +164,7 @@ def _plain_weight_gradient(
     x: jax.Array, y: jax.Array, table: jax.Array, _: Any, options: Options
 ) -> jax.Array:
     wide = wide_dtype(x.dtype)
-    columns, y = _gather(x.astype(wide), table, options), _used_rows(y, table, options).astype(wide)
+    columns, y = gather(x.astype(wide), table, "xla"), _used_rows(y, table, options).astype(wide)
     return jnp.einsum("ikc,io->kco", columns, y, precision=options.precision)
 
 
@@ -203,7 +198,7 @@ def _declare(prefix: str) -> _Kernels:
         _ffi.Kernel(
             f"{prefix}_forward",
             twin=_each_group(_plain),
-            results=lambda x, weight, table, *_: [((len(table), *weight.shape[2:]), x.dtype)],
+            results=lambda x, weight, table, *_: [((table.shape[0], *weight.shape[2:]), x.dtype)],
         ),
         _ffi.Kernel(
             f"{prefix}_transposed",
@@ -243,12 +238,12 @@ def _native_backward(options: Options, saved: Any, cotangent: jax.Array) -> tupl
     dfeatures, _ = _native_forward(cotangent, weight, table, (), adjoint)
     x, y = (cotangent, features) if options.transposed else (features, cotangent)
     (dweight,) = _KERNELS[x.ndim].weight_gradient(x, y, table, options=options)
-    dextra = (sum_rows(cotangent, biased, options), None) if options.has_bias else ()
+    dextra = (_sum_rows(cotangent, biased, options), None) if options.has_bias else ()
     return dfeatures, dweight.astype(weight.dtype), None, dextra
 
 
-def sum_rows(rows: jax.Array, chosen: jax.Array, options: _ffi.Options) -> jax.Array:
-    """A bias's gradient, as that of a weight on a constant 1. XLA's sum depends on the threads."""
+def _sum_rows(rows: jax.Array, chosen: jax.Array, options: _ffi.Options) -> jax.Array:
+    """A bias's gradient, as that of a weight on a constant 1, which needs no masked copy."""
     one, table = jnp.ones_like(rows, shape=(1, 1)), chosen[:, None].astype(np.int32) - 1
     exact = Options(options.implementation, "highest", x_rows=1)
     (total,) = _KERNELS[2].weight_gradient(one, jax.lax.collapse(rows, 1), table, options=exact)

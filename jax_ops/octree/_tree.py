@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -48,7 +49,8 @@ def take_rows(array: AnyArray, rows: AnyArray, fill: int) -> AnyArray:
     if array.shape[0] == 0:
         return xp.full((*rows.shape, *array.shape[1:]), fill, array.dtype)
     present = (rows >= 0).reshape(rows.shape + (1,) * (array.ndim - 1))
-    return xp.where(present, xp.take(array, rows, axis=0, mode="clip"), fill)
+    # Clipping alone would do, but checkify would report each -1.
+    return xp.where(present, xp.take(array, xp.maximum(rows, 0), axis=0, mode="clip"), fill)
 
 
 def parse_kernel(check: Checks, kernel_size: Any, stride: Any) -> tuple[tuple[int, ...], int]:
@@ -235,6 +237,18 @@ class Octree:
             _leaves=Leaves(**state["leaves"]),
         )
         freeze(self)
+
+
+# Exported programs store the structure of their arguments under these names. An Octree with other
+# leaves would need new ones.
+jax.export.register_pytree_node_serialization(
+    Octree,
+    serialized_name="jax_ops.Octree",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
+)
+jax.export.register_namedtuple_serialization(Level, serialized_name="jax_ops.Octree.Level")
+jax.export.register_namedtuple_serialization(Leaves, serialized_name="jax_ops.Octree.Leaves")
 
 
 def freeze(octree: Octree) -> Octree:

@@ -1,0 +1,153 @@
+"""The residual block's stride-1 "SAME" convolution, in those forms of XLA's that can be trusted.
+
+On the CPU, some of XLA's products and convolutions cut their sums by the number of threads. The
+forms here do not, in the versions of JAX that are tested.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops import _ffi
+from jax_ops._checks import wide_dtype
+
+Precision = jax.lax.PrecisionLike
+
+
+def plain(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
+    """NHWC images by an HWIO kernel, with JAX's own gradients."""
+    return _keeping_maps_whole(functools.partial(_direct, precision=precision), x, kernel)
+
+
+def forward(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
+    return _run(x, kernel, _Options("xla", precision, transposed=False))
+
+
+def input_gradient(dy: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
+    return _run(dy, kernel, _Options("xla", precision, transposed=True))
+
+
+def kernel_gradient(
+    x: jax.Array, kernel: jax.Array, dy: jax.Array, precision: Precision
+) -> jax.Array:
+    x, dy = (_ffi.keep_whole(images, (1, 2, 3), beside=(x, kernel, dy)) for images in (x, dy))
+
+    def transposed() -> jax.Array:
+        return jax.linear_transpose(lambda k: plain(x, k, precision), kernel)(dy)[0]
+
+    def tap_by_tap() -> jax.Array:
+        """On the CPU, XLA's matrix products are three times as fast as that convolution."""
+        planes = jnp.moveaxis(x, 3, 0)
+        padded = jnp.pad(planes, [(0, 0), (0, 0), *_margins(kernel)])
+
+        def product(corner: jax.Array) -> jax.Array:
+            start = (jnp.zeros_like(corner[0]),) * 2 + (corner[0], corner[1])
+            window = jax.lax.dynamic_slice(padded, start, planes.shape)
+            # XLA would fold a lone tap's transposition into a product that varies with threads.
+            window = jax.lax.optimization_barrier(window)
+            return jnp.tensordot(window, dy, 3, precision=precision)
+
+        # A loop, so that only one window is in memory at a time.
+        corners = np.array([*np.ndindex(kernel.shape[:2])], np.int32)
+        return jax.lax.map(product, corners).reshape(kernel.shape).astype(kernel.dtype)
+
+    return jax.lax.platform_dependent(cpu=tap_by_tap, default=transposed)
+
+
+def _backward(precision: Precision, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = saved
+    return input_gradient(dy, kernel, precision), kernel_gradient(x, kernel, dy, precision)
+
+
+# As `plain`, with the gradients above.
+ordered = _ffi.differentiable(
+    lambda x, kernel, precision: (forward(x, kernel, precision), (x, kernel)), _backward
+)
+
+
+def _margins(kernel: jax.Array) -> list[tuple[int, int]]:
+    return [((extent - 1) // 2, extent // 2) for extent in kernel.shape[:2]]
+
+
+def _keeping_maps_whole(convolve: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """XLA miscompiles some convolutions that are sharded along anything but the batch.
+
+    The norms need each sample whole in any case.
+    """
+    x = _ffi.keep_whole(x, (1, 2, 3), beside=kernel)
+    kernel = _ffi.keep_whole(kernel.astype(x.dtype), range(4), beside=x)
+    return _ffi.keep_whole(convolve(x, kernel), (1, 2, 3))
+
+
+def _direct(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
+    if kernel.shape[:2] == (1, 1):
+        # Under vmap, XLA miscompiles this convolution if the members' kernels are sharded.
+        return jnp.dot(x, kernel[0, 0], precision=precision)
+    axes = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(
+        x, kernel, (1, 1), "SAME", dimension_numbers=axes, precision=precision
+    )
+
+
+def _by_taps(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
+    wide, (_, height, width, _) = wide_dtype(x.dtype), x.shape
+    padded = jnp.pad(x.astype(wide), [(0, 0), *_margins(kernel), (0, 0)])
+    products = (
+        jnp.dot(
+            padded[:, top : top + height, left : left + width],
+            kernel[top, left].astype(wide),
+            precision=precision,
+        )
+        for top, left in np.ndindex(kernel.shape[:2])
+    )
+    return functools.reduce(jnp.add, products).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(_ffi.Options):
+    precision: Precision
+    transposed: bool
+    # Whether the members of a vmap have their own kernels. JAX makes that a grouped convolution,
+    # whose sums on the CPU vary with the threads.
+    ensemble: bool = False
+
+    def under_vmap(self, is_mapped: Sequence[bool]) -> "_Options":
+        return dataclasses.replace(self, ensemble=self.ensemble or is_mapped[1])
+
+
+def _result_shape(images: Any, kernel: Any, options: _Options) -> tuple[int, ...]:
+    return *images.shape[:3], kernel.shape[2 if options.transposed else 3]
+
+
+def _twin(images: jax.Array, kernel: jax.Array, options: _Options) -> tuple[jax.Array]:
+    def apply(form: Any) -> jax.Array:
+        convolve = functools.partial(form, kernel=kernel, precision=options.precision)
+        if not options.transposed:
+            return convolve(images)
+        # Transposing, unlike jax.vjp, runs no forward convolution.
+        x = jnp.zeros_like(images, shape=_result_shape(images, kernel, options))
+        return jax.linear_transpose(convolve, x)(images)[0]
+
+    if not options.ensemble:
+        return (apply(_direct),)
+    return (
+        jax.lax.platform_dependent(cpu=lambda: apply(_by_taps), default=lambda: apply(_direct)),
+    )
+
+
+_convolution = _ffi.Kernel(
+    "image_conv",
+    twin=_twin,
+    results=lambda images, *rest: [(_result_shape(images, *rest), images.dtype)],
+)
+
+
+def _run(images: jax.Array, kernel: jax.Array, options: _Options) -> jax.Array:
+    return _keeping_maps_whole(
+        lambda *both: _convolution(*both, options=options)[0], images, kernel
+    )

@@ -1,0 +1,130 @@
+"""Max pooling, and the unpooling that undoes it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_ops import _ffi
+from jax_ops._checks import Checks
+from jax_ops._row_moves import gather
+from jax_ops.octree import _sparse_conv
+from jax_ops.octree._features import Place, parse_features
+from jax_ops.octree._rows import nonempty_part
+from jax_ops.octree._tree import Octree
+
+
+def max_pool(
+    x: ArrayLike,
+    octree: Octree,
+    depth: int,
+    *,
+    return_indices: bool = False,
+    nonempty: bool = False,
+    implementation: str = "auto",
+) -> Any:
+    """The maximum of each node's children, at `depth - 1`. The first of equals gets the gradient.
+
+    With `return_indices`, also their int32 octants, with a row for each non-empty parent.
+    """
+    check = Checks("max_pool")
+    x, place = parse_features(check, x, octree, depth, nonempty, -1)
+    options = (
+        place,
+        check.flag("return_indices", return_indices),
+        check.implementation(implementation),
+    )
+    return _max_pool(x, octree, options=options)
+
+
+@_ffi.jit_op(lambda *_: 0)
+def _max_pool(x: jax.Array, octree: Octree, options: tuple[Place, bool, str]) -> Any:
+    place, return_indices, implementation = options
+    rows, real = _rows_among_all(octree, place), octree.mask(place.depth - 1, True)
+    table = (octree.children(place.depth) if place.nonempty else rows).reshape(-1, 8)
+    if implementation == "xla":
+        y, octants = _plain(x, table, real, _ffi.Options(implementation))
+    else:
+        y, octants = _native(x, table, real, rows, _ffi.Options(implementation))
+    y = y if place.nonempty else gather(y, octree.children(place.depth - 1))
+    return (y, octants) if return_indices else y
+
+
+def _plain(
+    x: jax.Array, table: Any, real: Any, options: _ffi.Options
+) -> tuple[jax.Array, jax.Array]:
+    """`table` has each parent's children, as rows of `x` or -1."""
+    children = jnp.unstack(gather(x, table, "xla"), axis=1)
+    best = jnp.full_like(children[0], -jnp.inf)
+    index = jnp.full_like(children[0], -1, jnp.int32)
+    # Elementwise steps, which XLA vectorises, unlike argmax.
+    for octant, values in enumerate(children):
+        beats = ~(values <= best) & ~jnp.isnan(best)
+        # The first child that exists is taken even if it is -inf.
+        better = (table[:, octant, None] >= 0) & (beats | (index < 0))
+        best, index = jnp.where(better, values, best), jnp.where(better, octant, index)
+    return jnp.where(real[:, None], best, 0), jnp.where(real[:, None], jnp.maximum(index, 0), 0)
+
+
+def _pooled_types(x: Any, table: Any, *_: Any) -> list[tuple[tuple[int, int], Any]]:
+    shape = table.shape[0], x.shape[1]
+    return [(shape, x.dtype), (shape, jnp.dtype(jnp.int32))]
+
+
+_kernel = _ffi.Kernel("max_pool", twin=_plain, results=_pooled_types)
+
+
+def _native_forward(
+    x: jax.Array, table: jax.Array, real: jax.Array, rows: jax.Array, options: _ffi.Options
+) -> tuple[Any, Any]:
+    y, octants = _kernel(x, table, real, options=options)
+    return (y, octants), (octants, rows)
+
+
+def _native_backward(options: _ffi.Options, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    """A gather, where JAX's own rule would be a scatter."""
+    return _to_octants(cotangents[0], *saved), None, None, None
+
+
+_native = _ffi.differentiable(_native_forward, _native_backward)
+
+
+def _rows_among_all(octree: Octree, place: Place) -> Any:
+    """For each feature row, 8 times its parent's rank plus its octant; -1 on padding."""
+    if place.nonempty:
+        return octree._levels[place.depth].nonempty_rows
+    real = octree.mask(place.depth)
+    return jnp.where(real, jnp.arange(real.shape[0], dtype=jnp.int32), -1)
+
+
+def _to_octants(parents: jax.Array, octants: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.where(
+        gather(octants, rows >> 3) == (rows & 7)[:, None], gather(parents, rows >> 3), 0
+    )
+
+
+def max_unpool(
+    x: ArrayLike, octree: Octree, depth: int, *, indices: ArrayLike, nonempty: bool = False
+) -> jax.Array:
+    """Puts each value at its octant of `depth + 1`, and zeros at the others.
+
+    `indices` are those that `max_pool` gave for `depth + 1`. One outside 0 to 7 places nothing.
+    """
+    check = Checks("max_unpool")
+    x, place = parse_features(check, x, octree, depth, nonempty, 1)
+    indices = check.array("indices", indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        check.refuse("indices", "have an integer dtype", indices.dtype, TypeError)
+    why = f"for the non-empty nodes of depth {depth}"
+    check.shape("indices", indices, octree.num_rows(depth, True), x.shape[1], why=why)
+    return _max_unpool(x, _sparse_conv.as_int32(indices), octree, options=place)
+
+
+@_ffi.jit_op(lambda *_: 0)
+def _max_unpool(x: jax.Array, indices: jax.Array, octree: Octree, place: Place) -> jax.Array:
+    x = _ffi.batched_with(x, indices)
+    parents = x if place.nonempty else nonempty_part(x, octree, options=place.depth)
+    return _to_octants(
+        parents, indices, _rows_among_all(octree, Place(place.depth + 1, place.nonempty))
+    )
