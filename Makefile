@@ -8,12 +8,13 @@ BIN := $(VENV)/bin
 SETS ?= native
 CUDA ?= $(or $(JAX_OPS_CUDA),$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF))
 OUT ?= build/gpu-results
-NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 # Leaves out pip's and CMake's chatter, and keeps the compiler's progress and messages.
-SHOW_PROGRESS := grep --line-buffered -vE '^ *(-- |\*\*\* |(Using|Obtaining|Checking|Running|Preparing|Building|Created|Stored|Successfully|Installing|Attempting|Found|Uninstalling|Removing|loading) )'
+SHOW_PROGRESS := grep --line-buffered -vE '^ *(-- |\*\*\* |(Using|Looking|Obtaining|Checking|Running|Preparing|Building|Created|Stored|Successfully|Installing|Attempting|Found|Uninstalling|Removing|loading) )'
 
-.PHONY: run example peers test test-all lint format bench build test-build gpu-check package-check clean
+.PHONY: run example peers check check-cuda test test-all lint format docs bench build test-build
+.PHONY: gpu-check arm-check clang-check wheel package-check clean
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -22,6 +23,15 @@ run: build $(VENV)/examples.stamp
 # For instance, `make example NAME=boxes`.
 example: build $(VENV)/examples.stamp
 	$(BIN)/python -m examples.$(or $(NAME),quickstart) $(ARGS)
+
+# Rebuilds what changed and tests one op, as in `make check OP=lsq`.
+check: build $(VENV)/dev.stamp
+	$(BIN)/python -m pytest -n auto --dist worksteal tests/test_$(or $(OP),$(error Name an op, as in OP=lsq)).py
+
+# The same for its CUDA kernels, in the emulator.
+check-cuda: test-build
+	JAX_OPS_EMULATE=_emulator $(BIN)/python -m pytest -n auto --dist worksteal \
+	  tests/test_$(or $(OP),$(error Name an op, as in OP=lsq)).py -m "not large and not huge and not transformation"
 
 test: lint test-build
 	$(BIN)/python -m pytest -n auto --dist worksteal
@@ -40,6 +50,9 @@ format: $(VENV)/dev.stamp
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(NATIVE)
+
+docs: $(VENV)/docs.stamp
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 bench: build $(VENV)/examples.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -65,6 +78,17 @@ test-build: $(VENV)/dev.stamp
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out "$(OUT)" $(ARGS)
 
+# Runs the NEON kernels under qemu-user. The script lists what it needs.
+arm-check: $(VENV)/tools.stamp
+	tools/arm_check.sh $(ARGS)
+
+clang-check: $(VENV)/tools.stamp
+	CXX=clang++ JAX_OPS_WERROR=ON JAX_OPS_INSTRUCTION_SETS=native $(BIN)/python -m tools.package_check install --python $(PYTHON)
+
+# A manylinux wheel in dist/, checked where there is no compiler.
+wheel: $(VENV)/tools.stamp
+	$(BIN)/python -m tools.package_check wheel --python $(PYTHON)
+
 # Installs the package elsewhere, and checks it there. CHECK=routes tries every way to install it.
 package-check: $(VENV)/tools.stamp
 	$(BIN)/python -m tools.package_check $(or $(CHECK),newest) $(ARGS)
@@ -88,6 +112,9 @@ $(VENV)/tools.stamp: pyproject.toml | $(VENV)/pyvenv.cfg
 
 $(VENV)/examples.stamp: $(VENV)/tools.stamp
 	$(call install,p["project"]["optional-dependencies"]["examples"])
+
+$(VENV)/docs.stamp: $(VENV)/tools.stamp
+	$(call install,p["project"]["optional-dependencies"]["docs"])
 
 $(VENV)/dev.stamp: $(VENV)/examples.stamp
 	$(call install,p["project"]["optional-dependencies"]["dev"])

@@ -46,48 +46,50 @@ def _window(x: jax.Array, start: jax.Array, side: int) -> jax.Array:
     return jax.lax.dynamic_slice(x, start, (side, side, x.shape[2]))
 
 
-def _windows_forward(x: jax.Array, *per_box: jax.Array) -> tuple[jax.Array, Any]:
-    def pool(box: Any) -> tuple[jax.Array, jax.Array]:
-        down, across, start = box
-        rows = jnp.tensordot(down, _window(x, start, down.shape[1]), 1)
-        return jnp.broadcast_to(across, (len(rows), *across.shape)) @ rows, rows
+def _each(matrix: jax.Array, stack: jax.Array) -> jax.Array:
+    """`matrix @ stack`, which XLA runs without a transposition in this form."""
+    return jnp.broadcast_to(matrix, (len(stack), *matrix.shape)) @ stack
 
-    pooled, rows = jax.lax.map(pool, per_box)
-    return pooled, (x, rows, per_box)
+
+@jax.custom_vjp
+def _pool_windows(x: jax.Array, *per_box: jax.Array) -> jax.Array:
+    def pool(box: Any) -> jax.Array:
+        down, across, start = box
+        return _each(across, jnp.tensordot(down, _window(x, start, down.shape[1]), 1))
+
+    return jax.lax.map(pool, per_box)
 
 
 def _windows_backward(saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     """JAX's own rule would make a whole map of zeros for each box. This adds in place."""
-    x, all_rows, per_box = saved
+    x, *per_box = saved
+    side = per_box[0].shape[2]
 
-    def spread(dx: jax.Array, box: Any) -> tuple[jax.Array, jax.Array]:
+    def spread(dx: jax.Array, box: Any) -> tuple[jax.Array, None]:
         down, across, start, dbins = box
-        side = down.shape[1]
-        drows = jnp.broadcast_to(across.T, (len(dbins), *across.T.shape)) @ dbins
-        ddown = jnp.einsum("hwc,pwc->ph", _window(x, start, side), drows)
-        grown = _window(dx, start, side) + jnp.tensordot(down.T, drows, 1)
-        return jax.lax.dynamic_update_slice(dx, grown, start), ddown
+        grown = _window(dx, start, side) + jnp.tensordot(down.T, _each(across.T, dbins), 1)
+        return jax.lax.dynamic_update_slice(dx, grown, start), None
 
-    dx, ddown = jax.lax.scan(spread, jnp.zeros_like(x), (*per_box, dy))
-    return dx, ddown, jnp.einsum("rpqc,rpwc->rpqw", dy, all_rows).sum(1), None
+    def by_weights(box: Any) -> tuple[jax.Array, jax.Array]:
+        down, across, start, dbins = box
+        window = _window(x, start, side)
+        ddown = jnp.einsum("pqc,hqc->ph", dbins, _each(across, window))
+        return ddown, jnp.einsum("pqc,pwc->pqw", dbins, jnp.tensordot(down, window, 1)).sum(0)
+
+    dx, _ = jax.lax.scan(spread, jnp.zeros_like(x), (*per_box, dy))
+    return dx, *jax.lax.map(by_weights, (*per_box, dy)), None
 
 
-_pool_windows = jax.custom_vjp(lambda *arrays: _windows_forward(*arrays)[0])
-_pool_windows.defvjp(_windows_forward, _windows_backward)
+_pool_windows.defvjp(lambda *arrays: (_pool_windows(*arrays), arrays), _windows_backward)
 
 
 def by_summed_areas(x: jax.Array, rois: jax.Array, bins: int) -> jax.Array:
     """Reads the map's integral at the bins' corners, each from nine entries of a table."""
     images, height, width, channels = x.shape
     # Entry i holds the sum of the pixels before pixel i. Products are faster than XLA's cumsum.
-    before = [np.tri(size + 2, size, -1, np.float32) for size in (height, width)]
-    table = jnp.broadcast_to(before[0], (images, *before[0].shape)) @ x.astype(np.float32).reshape(
-        images, height, -1
-    )
-    table = table.reshape(-1, width, channels)
-    table = (jnp.broadcast_to(before[1], (len(table), *before[1].shape)) @ table).reshape(
-        -1, channels
-    )
+    above, left = (jnp.tri(size + 2, size, -1, np.float32) for size in (height, width))
+    table = _each(above, x.astype(np.float32).reshape(images, height, -1))
+    table = _each(left, table.reshape(-1, width, channels)).reshape(-1, channels)
 
     def taps(low: jax.Array, high: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         places = np.linspace(0, 1, bins + 1, dtype=np.float32)[None, None]

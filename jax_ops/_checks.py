@@ -4,22 +4,25 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ops._unpromised import Tracer
+
 # Host values stay in NumPy until the jitted op takes them, which is the cheapest way in.
 AnyArray = jax.Array | np.ndarray
 # A small argument may also be a list.
 ArrayOrList = ArrayLike | Sequence[Any]
+Choice = TypeVar("Choice", bound=str)
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 # No processor has more bits of address. XLA aborts on some larger arrays, instead of failing.
 _ADDRESS_BITS = 57
-IMPLEMENTATIONS = ("auto", "ffi", "xla")
+Implementation = Literal["auto", "ffi", "xla"]
 
 
 def wide_dtype(dtype: DTypeLike) -> np.dtype:
@@ -43,7 +46,7 @@ class Checks:
             return value
         try:
             plain = jax.tree.map(from_tensor, value)
-            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(plain))
+            traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(plain))
             array = jnp.asarray(plain) if traced else np.asarray(plain)
         except (TypeError, ValueError):
             self.refuse(name, "be an array", f"a ragged {type(value).__name__}", TypeError)
@@ -81,7 +84,7 @@ class Checks:
             not isinstance(wanted, str) and wanted != found
             for wanted, found in zip(extents, array.shape, strict=True)
         ):
-            expected = ", ".join(map(str, extents)) + "," * (len(extents) == 1)
+            expected = f"{extents[0]}," if len(extents) == 1 else ", ".join(map(str, extents))
             self.refuse(name, f"have shape ({expected}) {why}".strip(), array.shape)
 
     def static(self, name: str, shape: Sequence[Any]) -> None:
@@ -117,7 +120,7 @@ class Checks:
         return tuple(self.integer(name, item, low, high) for item in values)
 
     def positive(self, name: str, value: Any) -> float:
-        if isinstance(value, jax.core.Tracer):
+        if isinstance(value, Tracer):
             self.refuse(name, "be a static number", repr(value), TypeError)
         number = float(self.scalar(name, value))
         if not 0 < number < np.inf:
@@ -135,13 +138,13 @@ class Checks:
             self.refuse(name, "be a static bool", repr(value), TypeError)
         return bool(value)
 
-    def choice(self, name: str, value: Any, choices: Sequence[str]) -> str:
+    def choice(self, name: str, value: Any, choices: Sequence[Choice]) -> Choice:
         if not isinstance(value, str) or value not in choices:
             self.refuse(name, f"be one of {', '.join(map(repr, choices))}", repr(value))
-        return value
+        return choices[choices.index(value)]
 
-    def implementation(self, value: Any) -> str:
-        return self.choice("implementation", value, IMPLEMENTATIONS)
+    def implementation(self, value: Any) -> Implementation:
+        return self.choice("implementation", value, get_args(Implementation))
 
     def precision(self, value: Any) -> jax.lax.PrecisionLike:
         """Whatever `jax.lax.dot` takes. None stands for `jax.default_matmul_precision`."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi, _philox
-from jax_ops._checks import AnyArray, ArrayOrList, Checks, is_sequence, wide_dtype
+from jax_ops._checks import AnyArray, ArrayOrList, Checks, Implementation, is_sequence, wide_dtype
+from jax_ops._unpromised import Tracer
 
-MODES = ("upscale_in_train", "downscale_in_infer")
+Mode = Literal["upscale_in_train", "downscale_in_infer"]
+MODES = get_args(Mode)
 
 Axes = int | Sequence[int] | None
 
@@ -34,9 +36,9 @@ def dropout(
     rate: ArrayLike,
     *,
     axis: Axes = None,
-    mode: str = "upscale_in_train",
+    mode: Mode = "upscale_in_train",
     deterministic: bool = False,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """Sets random elements of `x` to zero, and saves only the key and the rate for the gradient.
 
@@ -52,6 +54,10 @@ def dropout(
 
     Returns:
         An array with the shape and dtype of `x`.
+
+    Examples:
+        >>> jax_ops.dropout(jax.random.key(0), jnp.ones(6), 0.5).tolist()
+        [2.0, 0.0, 2.0, 2.0, 2.0, 2.0]
     """
     check = Checks("dropout")
     x, rate = check.floats("x", x), _parse_rate(check, rate)
@@ -72,9 +78,20 @@ def dropout_mask(
     rate: ArrayLike,
     *,
     axis: Axes = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
-    """The mask that `dropout` uses for an array of this shape: bool, and True where it keeps."""
+    """The mask that `dropout` uses for an array of this shape.
+
+    Args:
+        key: One typed or raw PRNG key.
+        shape: The shape of the array.
+        rate: The probability of dropping, in [0, 1].
+        axis: The axes along which the mask varies. None is all.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        A bool array of that shape, True where an element is kept.
+    """
     check = Checks("dropout_mask")
     extents: Any = shape if is_sequence(shape) else [shape]
     shape = tuple(check.integer("shape", extent, 0) for extent in extents)
@@ -88,13 +105,23 @@ def dropout_with_mask(
     mask: ArrayOrList,
     rate: ArrayLike,
     *,
-    mode: str = "upscale_in_train",
+    mode: Mode = "upscale_in_train",
     deterministic: bool = False,
 ) -> jax.Array:
     """`dropout` with a stored mask, in plain JAX.
 
-    The mask broadcasts to the shape of `x`, and keeps where it is not zero. Whatever it holds,
-    rate 0 keeps everything and rate 1 nothing.
+    Whatever the mask holds, rate 0 keeps everything and rate 1 nothing.
+
+    Args:
+        x: A floating-point array.
+        mask: Broadcasts to the shape of `x`, and keeps where it is not zero.
+        rate: The probability of dropping, in [0, 1].
+        mode: "upscale_in_train" divides kept elements by `1 - rate`. "downscale_in_infer"
+            leaves them, and multiplies by `1 - rate` in evaluation.
+        deterministic: True for evaluation, where nothing is dropped.
+
+    Returns:
+        An array with the shape and dtype of `x`.
     """
     check = Checks("dropout_with_mask")
     x, rate, mask = check.floats("x", x), _parse_rate(check, rate), check.array("mask", mask)
@@ -110,7 +137,7 @@ def dropout_with_mask(
 
 def _parse_rate(check: Checks, rate: Any) -> AnyArray:
     rate = check.scalar("rate", rate)
-    if isinstance(rate, jax.core.Tracer):
+    if isinstance(rate, Tracer):
         return rate
     rate = np.asarray(rate)
     if not 0 <= float(rate) <= 1:
@@ -157,20 +184,20 @@ def _evaluate(x: AnyArray, rate: AnyArray, upscale: bool) -> jax.Array:
     return jnp.asarray(x) if upscale else _downscale(x, rate, options=None)
 
 
-@_ffi.jit_op(lambda x, *_: x.ndim)
+@_ffi.jit_op(keeps_sharding_of="all axes")
 def _downscale(x: jax.Array, rate: jax.Array, options: None) -> jax.Array:
     rate = _clip_rate(rate, x.dtype)
     return (_ffi.batched_with(x, rate).astype(rate.dtype) * (1 - rate)).astype(x.dtype)
 
 
-@_ffi.jit_op(lambda x, *_: x.ndim)
+@_ffi.jit_op(keeps_sharding_of="all axes")
 def _dropout(x: jax.Array, key: jax.Array, rate: jax.Array, options: _Options) -> jax.Array:
     return (_plain if options.implementation == "xla" else _native)(
         x, _key_words(key), _clip_rate(rate, x.dtype), options
     )
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _dropout_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Array:
     draw = _plain_mask if options.implementation == "xla" else _native_mask
     keep = draw(_key_words(key), _clip_rate(rate, jnp.float32), options)
@@ -194,7 +221,7 @@ def _apply(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax
     return jnp.where(keep, x.astype(rate.dtype) * factor, 0).astype(x.dtype)
 
 
-@_ffi.jit_op(lambda x, *_: x.ndim)
+@_ffi.jit_op(keeps_sharding_of="all axes")
 def _apply_stored(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax.Array:
     x = _ffi.batched_with(x, keep, rate)
     return _apply(x, keep, _clip_rate(rate, x.dtype), upscale)

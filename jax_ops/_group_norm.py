@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import AnyArray, ArrayOrList, Checks, wide_dtype
+from jax_ops._checks import AnyArray, ArrayOrList, Checks, Implementation, wide_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ def group_norm_silu(
     num_groups: int = 32,
     epsilon: float = 1e-5,
     shift: ArrayOrList | None = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """`silu(group_norm(x + shift) * scale + bias)`, saving only `x` and the statistics.
 
@@ -45,6 +45,12 @@ def group_norm_silu(
 
     Returns:
         An array with the shape and dtype of `x`.
+
+    Examples:
+        >>> x = jnp.array([[[1.0], [3.0]]])  # One sample, two positions, one channel.
+        >>> y = jax_ops.group_norm_silu(x, [1], [0], num_groups=1)
+        >>> [round(value, 3) for value in y.ravel().tolist()]  # silu(-1) and silu(1)
+        [-0.269, 0.731]
     """
     check = Checks("group_norm_silu")
     x = check.floats("x", x)
@@ -74,7 +80,7 @@ def parse_groups(check: Checks, num_groups: Any, *channel_counts: int) -> int:
     return groups
 
 
-@_ffi.jit_op(lambda *_: 1)
+@_ffi.jit_op(keeps_sharding_of="the batch")
 def _group_norm_silu(
     x: jax.Array, scale: jax.Array, bias: jax.Array, shift: jax.Array | None, options: Options
 ) -> jax.Array:

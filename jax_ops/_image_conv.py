@@ -15,6 +15,7 @@ import numpy as np
 
 from jax_ops import _ffi
 from jax_ops._checks import wide_dtype
+from jax_ops._xla_tricks import keep_whole, not_folded
 
 Precision = jax.lax.PrecisionLike
 
@@ -35,7 +36,7 @@ def input_gradient(dy: jax.Array, kernel: jax.Array, precision: Precision) -> ja
 def kernel_gradient(
     x: jax.Array, kernel: jax.Array, dy: jax.Array, precision: Precision
 ) -> jax.Array:
-    x, dy = (_ffi.keep_whole(images, (1, 2, 3), beside=(x, kernel, dy)) for images in (x, dy))
+    x, dy = (keep_whole(images, (1, 2, 3), beside=(x, kernel, dy)) for images in (x, dy))
 
     def transposed() -> jax.Array:
         return jax.linear_transpose(lambda k: plain(x, k, precision), kernel)(dy)[0]
@@ -46,11 +47,9 @@ def kernel_gradient(
         padded = jnp.pad(planes, [(0, 0), (0, 0), *_margins(kernel)])
 
         def product(corner: jax.Array) -> jax.Array:
-            start = (jnp.zeros_like(corner[0]),) * 2 + (corner[0], corner[1])
-            window = jax.lax.dynamic_slice(padded, start, planes.shape)
-            # XLA would fold a lone tap's transposition into a product that varies with threads.
-            window = jax.lax.optimization_barrier(window)
-            return jnp.tensordot(window, dy, 3, precision=precision)
+            zero = jnp.zeros_like(corner[0])
+            window = jax.lax.dynamic_slice(padded, (zero, zero, *corner), planes.shape)
+            return jnp.tensordot(not_folded(window), dy, 3, precision=precision)
 
         # A loop, so that only one window is in memory at a time.
         corners = np.array([*np.ndindex(kernel.shape[:2])], np.int32)
@@ -79,9 +78,9 @@ def _keeping_maps_whole(convolve: Any, x: jax.Array, kernel: jax.Array) -> jax.A
 
     The norms need each sample whole in any case.
     """
-    x = _ffi.keep_whole(x, (1, 2, 3), beside=kernel)
-    kernel = _ffi.keep_whole(kernel.astype(x.dtype), range(4), beside=x)
-    return _ffi.keep_whole(convolve(x, kernel), (1, 2, 3))
+    x = keep_whole(x, (1, 2, 3), beside=kernel)
+    kernel = keep_whole(kernel.astype(x.dtype), range(4), beside=x)
+    return keep_whole(convolve(x, kernel), (1, 2, 3))
 
 
 def _direct(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:

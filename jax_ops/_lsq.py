@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import AnyArray, ArrayOrList, Checks, wide_dtype
+from jax_ops._checks import AnyArray, ArrayOrList, Checks, Implementation, wide_dtype
+from jax_ops._xla_tricks import divide_exactly, straight_through
 
-CONVENTIONS = ("lsq", "megengine", "torch")
+Convention = Literal["lsq", "megengine", "torch"]
+CONVENTIONS = get_args(Convention)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +23,7 @@ class _Options(_ffi.Options):
     qmin: int
     qmax: int
     axis: int | None
-    convention: str
+    convention: Convention
     codes: bool = False  # Whether the forward kernel gives the codes, as floats.
 
     def attributes(self) -> dict[str, int]:
@@ -38,8 +40,8 @@ def lsq(
     qmax: int,
     axis: int | None = None,
     grad_scale: ArrayLike = 1.0,
-    convention: str = "lsq",
-    implementation: str = "auto",
+    convention: Convention = "lsq",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """Rounds `x` to a grid whose step and zero point can be learned.
 
@@ -56,6 +58,10 @@ def lsq(
 
     Returns:
         `(code - zero_point) * scale`, with the shape and dtype of `x`.
+
+    Examples:
+        >>> jax_ops.lsq(jnp.array([-0.3, 0.6, 9.0]), 0.5, qmin=-4, qmax=3).tolist()
+        [-0.5, 0.5, 1.5]
     """
     check = Checks("lsq")
     arrays, options = _parse(check, x, scale, zero_point, qmin, qmax, axis, convention)
@@ -71,12 +77,28 @@ def lsq_quantize(
     qmin: int,
     qmax: int,
     axis: int | None = None,
-    convention: str = "lsq",
+    convention: Convention = "lsq",
 ) -> jax.Array:
     """The integer codes behind `lsq` with the same arguments.
 
     They have the smallest dtype of 8 to 32 bits that holds the range, unsigned if `qmin >= 0`.
     NaN gets the code nearest 0.
+
+    Args:
+        x: A floating-point array.
+        scale: The step: a scalar, or a vector of length `x.shape[axis]`.
+        zero_point: The code of zero, likewise. None is 0.
+        qmin: The lowest code.
+        qmax: The highest code.
+        axis: The axis that vector parameters follow.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+
+    Returns:
+        Integers, in the shape of `x`.
+
+    Examples:
+        >>> jax_ops.lsq_quantize(jnp.array([-0.3, 0.6, 9.0]), 0.5, qmin=-4, qmax=3)
+        Array([-1,  1,  3], dtype=int8)
     """
     check = Checks("lsq_quantize")
     arrays, options = _parse(check, x, scale, zero_point, qmin, qmax, axis, convention)
@@ -84,9 +106,16 @@ def lsq_quantize(
 
 
 def lsq_init(x: ArrayLike, *, qmin: int, qmax: int, axis: int | None = None) -> jax.Array:
-    """A first step size for `x`, in float32: `2 * mean(|x|) / sqrt(qmax)`, and at least 1e-8.
+    """A first step size for `x`: `2 * mean(|x|) / sqrt(qmax)`, and at least 1e-8.
 
-    With `axis`, there is one for each index along it.
+    Args:
+        x: A floating-point array.
+        qmin: The lowest code.
+        qmax: The highest code, at least 1.
+        axis: For a step at each index along it. None gives one step.
+
+    Returns:
+        A float32 scalar, or a vector of length `x.shape[axis]`.
     """
     check = Checks("lsq_init")
     x = jnp.asarray(check.floats("x", x))
@@ -154,7 +183,7 @@ def _align(
     return [aligned(value) for value in pair]
 
 
-@_ffi.jit_op(lambda x, *_: x.ndim)
+@_ffi.jit_op(keeps_sharding_of="all axes")
 def _lsq(
     x: jax.Array,
     scale: jax.Array,
@@ -166,13 +195,13 @@ def _lsq(
 
     def with_scaled_gradient(value: jax.Array) -> jax.Array:
         path = _ffi.batched_with(value, grad_scale, implementation=options.implementation)
-        return _straight_through(grad_scale * path, value)
+        return straight_through(value, slope_of=grad_scale * path)
 
     scale, zero_point = map(with_scaled_gradient, _align(x, scale, zero_point, options))
     return (_plain if options.implementation == "xla" else _native)(x, scale, zero_point, options)
 
 
-@_ffi.jit_op(lambda x, *_: x.ndim)
+@_ffi.jit_op(keeps_sharding_of="all axes")
 def _lsq_quantize(
     x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, options: _Options
 ) -> jax.Array:
@@ -206,16 +235,11 @@ def _quantise(
     low, high = float(options.qmin), float(options.qmax)
     x = x.astype(scale.dtype)
 
-    def divide(x: jax.Array) -> jax.Array:
-        if options.convention == "torch":
-            return x * (1 / scale)
-        # XLA turns a division by a broadcast into a product, which moves near-ties. A divisor that
-        # seems to depend on x prevents that and, unlike a barrier, still fuses.
-        return x / jnp.where(jnp.isnan(x), x, scale)
-
-    ratio = jax.lax.stop_gradient(divide(x))
+    quotient = x * (1 / scale) if options.convention == "torch" else divide_exactly(x, scale)
+    ratio = jax.lax.stop_gradient(quotient)
     if options.convention == "torch":
-        zero_point = _straight_through(zero_point, jnp.clip(jnp.round(zero_point), low, high))
+        whole = jnp.clip(jnp.round(zero_point), low, high)
+        zero_point = straight_through(whole, slope_of=zero_point)
         position = jnp.round(ratio) + zero_point
     else:
         position = ratio + zero_point
@@ -227,28 +251,9 @@ def _quantise(
         code = jnp.round(code)
     steps = code - zero_point
     # An infinite x must not reach the second derivatives through the branch that is not taken.
-    ratio = _straight_through(jnp.where(inside, x, 0) / scale, ratio)
+    ratio = straight_through(ratio, slope_of=jnp.where(inside, x, 0) / scale)
     error = jnp.where(inside, steps - ratio, code if options.convention == "megengine" else steps)
     return _Quantised(code, steps * scale, inside, error)
-
-
-def _straight_through(path: jax.Array, value: jax.Array) -> jax.Array:
-    """Exactly `value`, with the derivative of `path`."""
-    return _second_primitive(path, value, options=_ffi.Options("xla"))[0]
-
-
-@jax.custom_jvp
-def _second(path: jax.Array, value: jax.Array) -> jax.Array:
-    # Under vmap, JAX sums a batched derivative wrongly unless the value is batched with it.
-    return jnp.where(True, value, path)
-
-
-_second.defjvp(lambda primals, tangents: (_second(*primals), tangents[0]))
-_second_primitive = _ffi.Kernel(
-    "straight_through",
-    twin=lambda path, value, _: (_second(path, value),),
-    results=lambda path, *_: [(path.shape, path.dtype)],
-)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))

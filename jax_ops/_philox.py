@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._xla_tricks import multiply_wide
+
 _ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -19,27 +21,22 @@ def draws(key: jax.Array, first_index: int, shape: tuple[int, ...]) -> jax.Array
     elementwise op, and on the CPU it is faster than drawing once and spreading the words.
     """
     high, low = _flat_index(first_index, shape)
-    words = _philox([high << 29 | low >> 3, high >> 3, key[2], key[3]], [key[0], key[1]])
-    second = low & 2 != 0
-    front, back = jnp.where(second, words[1], words[0]), jnp.where(second, words[3], words[2])
-    return jnp.where(low & 4 != 0, back, front) >> (low & 1) * 16 & 0xFFFF
-
-
-def _multiply(word: jax.Array, constant: int) -> tuple[jax.Array, jax.Array]:
-    """The high and the low word of a product."""
-    # In halves, because jaxlib 0.10.2 cannot compile lax.mulhi for several devices.
-    upper, lower = word >> 16, word & 0xFFFF
-    by_upper, by_lower = map(np.uint32, divmod(constant, 2**16))
-    middle = upper * by_lower + (lower * by_lower >> 16)
-    carried = (middle & 0xFFFF) + lower * by_upper >> 16
-    return upper * by_upper + (middle >> 16) + carried, word * np.uint32(constant)
+    # Eight elements share a counter, whose low words are the 64-bit index divided by 8.
+    counter = [(high << 29) | (low >> 3), high >> 3, key[2], key[3]]
+    words = _philox(counter, [key[0], key[1]])
+    # The index's last three bits pick the pair of words, the word, and its half.
+    is_second = (low & 2) != 0
+    front = jnp.where(is_second, words[1], words[0])
+    back = jnp.where(is_second, words[3], words[2])
+    word = jnp.where((low & 4) != 0, back, front)
+    return (word >> (16 * (low & 1))) & 0xFFFF
 
 
 def _philox(counter: list[jax.Array], key: list[jax.Array]) -> list[jax.Array]:
     """Philox4x32-10 (Salmon et al., 2011) of four counter words and two key words."""
     for _ in range(_ROUNDS):
-        high0, low0 = _multiply(counter[0], _MULTIPLIERS[0])
-        high1, low1 = _multiply(counter[2], _MULTIPLIERS[1])
+        high0, low0 = multiply_wide(counter[0], _MULTIPLIERS[0])
+        high1, low1 = multiply_wide(counter[2], _MULTIPLIERS[1])
         counter = [high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0]
         key = [word + np.uint32(step) for word, step in zip(key, _KEY_STEPS, strict=True)]
     return counter
@@ -53,7 +50,7 @@ def _flat_index(first: int, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Arra
     for axis in range(len(shape)):
         place = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
         stride_high, stride_low = divmod(math.prod(shape[axis + 1 :]), _WORD)
-        carried, step = _multiply(place, stride_low)
+        carried, step = multiply_wide(place, stride_low)
         low += step
         if first + math.prod(shape) > _WORD:
             high += carried + place * np.uint32(stride_high) + (low < step).astype(jnp.uint32)

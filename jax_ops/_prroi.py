@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+from jax_ops._checks import ArrayOrList, Checks, Implementation, wide_dtype
+from jax_ops._xla_tricks import straight_through
+
+Layout = Literal["NHWC", "NCHW"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +34,8 @@ def prroi_pool(
     output_size: int | Sequence[int],
     spatial_scale: float = 1.0,
     *,
-    layout: str = "NHWC",
-    implementation: str = "auto",
+    layout: Layout = "NHWC",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """Averages a feature map over the bins of each box. Differentiable in the map and the boxes.
 
@@ -49,10 +52,15 @@ def prroi_pool(
 
     Returns:
         `(*rois.shape[:-1], ph, pw, C)`, or `(*rois.shape[:-1], C, ph, pw)`, in the dtype of `x`.
+
+    Examples:
+        >>> ramp = jnp.broadcast_to(jnp.arange(8.0)[None, :, None], (8, 8, 1))  # The value is x.
+        >>> jax_ops.prroi_pool(ramp, [[1, 1, 5, 3]], output_size=(1, 2)).ravel().tolist()
+        [2.0, 4.0]
     """
     check = Checks("prroi_pool")
     x, rois = check.floats("x", x), check.reals("rois", rois)
-    layout = check.choice("layout", layout, ("NHWC", "NCHW"))
+    layout = check.choice("layout", layout, get_args(Layout))
     if x.ndim not in (3, 4):
         check.refuse("x", f"have the axes {layout}, or {layout[1:]} for one image", x.shape)
     if x.ndim == 3:
@@ -71,10 +79,9 @@ def prroi_pool(
     )
     channels = x.shape[-3 if options.channels_first else -1]
     check.addressable("the result", (*rois.shape[:-1], *options.output_size, channels), x.dtype)
-    return _prroi_pool(x, rois, options=options)
+    return (_by_image if rois.ndim == 3 else _all_boxes)(x, rois, options=options)
 
 
-@_ffi.jit_op(lambda x, rois: rois.ndim - 2)
 def _prroi_pool(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
     # Every form becomes stacks of images, each with a list of boxes. A row of 4 is on image 0.
     if rois.shape[-1] == 4:
@@ -84,14 +91,15 @@ def _prroi_pool(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
     return (_plain if options.implementation == "xla" else _native)(x, rois, options)
 
 
+# Only boxes that come with their image can be sharded as the images are.
+_by_image = _ffi.jit_op(keeps_sharding_of="the batch")(_prroi_pool)
+_all_boxes = _ffi.jit_op(keeps_sharding_of="no axes")(_prroi_pool)
+
+
 # The plain-JAX definition. csrc/prroi/geometry.h has the same formulas.
 
-_LONGEST_SUM, _PIECE = 2048, 128
-
-
-def _moving_with(path: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivative of `path`."""
-    return jax.lax.stop_gradient(value) + (path - jax.lax.stop_gradient(path))
+_LONGEST_SUM = 2048  # A longer axis is summed in pieces.
+_PIECE = 128
 
 
 def _weights_and_slopes(
@@ -112,18 +120,19 @@ def _weights_and_slopes(
     length = jnp.clip(jnp.minimum(stops[..., :-1], -starts[..., 1:]), 0, jnp.minimum(width, 1))
     # For second derivatives each edge moves in one cell only, even if it lies on a pixel.
     moving = jnp.where(jnp.floor(from_anchor) == pixels - anchor, edges, 0)[..., :-1]
-    length = _moving_with(moving[:, 1:] - moving[:, :-1], length)
+    length = straight_through(length, slope_of=moving[:, 1:] - moving[:, :-1])
     share = length / width
-    centre = _moving_with(moving[:, :-1], jnp.clip(start, 0, 1)) + length / 2
+    centre = straight_through(jnp.clip(start, 0, 1), slope_of=moving[:, :-1]) + length / 2
     weights = (share * centre)[..., :-1] + (share * (1 - centre))[..., 1:]
 
     # Moving an edge moves each point of the box in proportion, along the map's slope there.
     within_bin = jnp.minimum(jnp.maximum(-start, 0) + length / 2, width)
-    within_bin = _moving_with(moving[:, :-1] - start + length / 2, within_bin) / width
+    within_bin = straight_through(within_bin, slope_of=moving[:, :-1] - start + length / 2) / width
     place = places[:, :-1] + within_bin / bins
     narrow = [-jnp.diff(share * moved) for moved in (1 - place, place)]
     # Leibniz's rule cancels in narrow bins, as the form above does in wide ones.
-    tent = _moving_with(-jnp.diff(moving), jnp.maximum(1 - jnp.abs(edges[..., 1:-1]), 0))
+    tent = jnp.maximum(1 - jnp.abs(edges[..., 1:-1]), 0)
+    tent = straight_through(tent, slope_of=-jnp.diff(moving))
     by_start, by_stop = (weights - tent[:, :-1]) / width, (tent[:, 1:] - weights) / width
     wide = [by_start * moved[:, :-1] + by_stop * moved[:, 1:] for moved in (1 - places, places)]
     return (
@@ -200,11 +209,9 @@ def _plain(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
         pooled = _sum_over("h", f"rpnh,rqnhc->{out}", down, columns)
 
     # Through the coordinates, so that their gradients are NaN too.
-    poison = (jnp.where(invalid[:, None], boxes, 0).sum(1) * jnp.where(invalid, jnp.nan, 0)).astype(
-        wide
-    )
-    poison, regular = poison[:, None, None, None], regular[:, None, None, None]
-    return jnp.where(regular, pooled, poison).astype(x.dtype)
+    poison = jnp.where(invalid[:, None], boxes, 0).sum(1) * jnp.where(invalid, jnp.nan, 0)
+    each_box = np.s_[:, None, None, None]
+    return jnp.where(regular[each_box], pooled, poison.astype(wide)[each_box]).astype(x.dtype)
 
 
 def _plain_backward(rois: jax.Array, dy: jax.Array, options: _Options) -> tuple[jax.Array]:

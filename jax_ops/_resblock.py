@@ -11,7 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi, _group_norm, _image_conv, _state_dict
-from jax_ops._checks import Checks, wide_dtype
+from jax_ops._checks import Checks, Implementation, wide_dtype
+from jax_ops._xla_tricks import computed_once
 
 Params = dict[str, dict[str, Any]]
 
@@ -40,7 +41,7 @@ def resblock(
     epsilon: float,
     num_groups: int = 32,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """diffusers' `ResnetBlock2D`: twice GroupNorm, SiLU and a convolution, plus the input.
 
@@ -60,6 +61,14 @@ def resblock(
 
     Returns:
         `(N, H, W, Cout)`, in the dtype of `x`.
+
+    Examples:
+        >>> norm = {"scale": jnp.ones(32), "bias": jnp.zeros(32)}
+        >>> conv = {"kernel": jnp.zeros((3, 3, 32, 32)), "bias": jnp.ones(32)}
+        >>> params = {"norm1": norm, "conv1": conv, "norm2": norm, "conv2": conv}
+        >>> y = jax_ops.resblock(jnp.ones((1, 4, 4, 32)), params, epsilon=1e-5)
+        >>> y.shape, float(y.mean())
+        ((1, 4, 4, 32), 2.0)
     """
     check = Checks("resblock")
     x = check.floats("x", x)
@@ -91,10 +100,16 @@ def resblock_params_from_torch(state_dict: Mapping[str, Any], prefix: str = "") 
         state_dict: Any mapping of names to arrays or tensors.
         prefix: The block's name in a larger model, such as "down_blocks.0.resnets.1". Entries
             outside it are ignored. One inside that is missing, left over or misshapen is an error.
+
+    Returns:
+        The `params` of `resblock`, with kernels as HWIO and `(T, C)`.
     """
     check = Checks("resblock_params_from_torch")
     prefix, arrays = _state_dict.entries_under(check, state_dict, prefix)
-    entries = {key.rpartition(".")[::2]: array for key, array in arrays.items()}
+    entries = {}
+    for key, array in arrays.items():
+        layer, _, name = key.rpartition(".")
+        entries[layer, name] = array
     layers = _parse_layers(check, entries, "Cin", _Format(prefix, torch=True))
     return jax.tree.map(jnp.asarray, layers)
 
@@ -162,7 +177,7 @@ def _parse_layers(
     return layers
 
 
-@_ffi.jit_op(lambda *_: 1)
+@_ffi.jit_op(keeps_sharding_of="the batch")
 def _resblock(x: jax.Array, params: Params, temb: jax.Array | None, options: _Options) -> jax.Array:
     return (_block if options.implementation == "xla" else _native)(x, params, temb, options)
 
@@ -209,7 +224,7 @@ _native = _ffi.differentiable(_block_forward, lambda options, pull_back, dy: pul
 
 def _plain_sum(y: jax.Array, x: jax.Array, offset: jax.Array, options: _Options) -> jax.Array:
     total = y.astype(offset.dtype) + x.astype(offset.dtype) + offset[:, None, None]
-    return _computed_once(total.astype(x.dtype))
+    return computed_once(total.astype(x.dtype))
 
 
 def _sum_backward(options: _Options, _: None, dy: jax.Array) -> tuple[jax.Array, ...]:
@@ -219,18 +234,6 @@ def _sum_backward(options: _Options, _: None, dy: jax.Array) -> tuple[jax.Array,
 _native_sum = _ffi.differentiable(
     lambda y, x, offset, options: (_plain_sum(y, x, offset, options), None), _sum_backward
 )
-
-
-@jax.custom_jvp
-def _computed_once(y: jax.Array) -> jax.Array:
-    """The identity, but too costly for XLA to repeat in each consumer.
-
-    XLA on the CPU would repeat a sum, barrier or not, and so keep the terms of every earlier block.
-    """
-    return y / jnp.where(jnp.isnan(y), y, 1)
-
-
-_computed_once.defjvp(lambda primals, tangents: (_computed_once(*primals), tangents[0]))
 
 
 # Half a block: GroupNorm, SiLU and a convolution without its bias.

@@ -10,8 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ops import _ffi
+from jax_ops._checks import AnyArray, Implementation
+from jax_ops._xla_tricks import keep_whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,22 +22,55 @@ class _Options(_ffi.Options):
     rows: int  # That the table points into.
 
 
-def gather(x: jax.Array, table: Any, implementation: str = "auto") -> jax.Array:
-    """`x[table]`, with zeros where an entry is absent. Its gradient drops those, even if NaN."""
-    return _move(_gather, x, table, x.shape[0], implementation)
+def module_of(*arrays: Any) -> Any:
+    """NumPy while everything is on the host, so that a loader's worker starts no JAX backend."""
+    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
+
+
+def as_int32(table: AnyArray) -> AnyArray:
+    """With -1 for a wider entry, which must not wrap round into a valid one."""
+    if table.dtype == np.int32:
+        return table
+    narrow = table.astype(np.int32)
+    return module_of(table).where(narrow.astype(table.dtype) == table, narrow, -1)
+
+
+def gather(
+    x: AnyArray, table: AnyArray, *, fill: int = 0, implementation: Implementation = "auto"
+) -> Any:
+    """`x[table]`, with `fill` where an entry is absent. Its gradient drops those, even if NaN.
+
+    NumPy arrays give a NumPy array.
+    """
+    xp = module_of(x, table)
+    found: Any
+    if xp is np:
+        found = np.zeros((*table.shape, *x.shape[1:]), x.dtype)
+        is_present = (table >= 0) & (table < len(x))
+        found[is_present] = x[table[is_present]]
+    else:
+        found = _move_rows(x, table, options=(_gather, x.shape[0], implementation))
+    if fill == 0:
+        return found
+    is_present = (table >= 0) & (table < x.shape[0])
+    return xp.where(is_present.reshape(table.shape + (1,) * (x.ndim - 1)), found, fill)
 
 
 def scatter_add(
-    values: jax.Array, table: Any, rows: int, implementation: str = "auto"
+    values: jax.Array, table: AnyArray, rows: int, *, implementation: Implementation = "auto"
 ) -> jax.Array:
     """For each of `rows` rows, the sum of the values whose entry names it."""
-    return _move(_scatter, values, table, rows, implementation)
+    return _move_rows(values, table, options=(_scatter, rows, implementation))
 
 
-def _move(kernel: _ffi.Kernel, x: Any, table: Any, rows: int, implementation: str) -> jax.Array:
+@_ffi.jit_op(keeps_sharding_of="no axes")
+def _move_rows(
+    x: jax.Array, table: jax.Array, options: tuple[_ffi.Kernel, int, Implementation]
+) -> jax.Array:
+    kernel, rows, implementation = options
+
     def whole(array: jax.Array) -> jax.Array:
-        """XLA miscompiles some gathers and scatters that are sharded within a member."""
-        return _ffi.keep_whole(array, range(array.ndim), beside=(x, table))
+        return keep_whole(array, range(array.ndim), beside=(x, table))
 
     source = _ffi.batched_with(x, table, implementation=implementation)
     return whole(kernel(whole(source), whole(table), options=_Options("xla", rows))[0])

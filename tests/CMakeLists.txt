@@ -33,6 +33,11 @@ endfunction()
 add_sanitized(_cpu_sanitized ../csrc/common/cpu/module.cc ${CPU_KERNELS} ${CALL_SOURCES} ${CPU_RUNTIME})
 add_sanitized(_host_sanitized ${HOST_SOURCES})
 
+add_executable(thread_loop thread_loop.cc ../csrc/common/cpu/workers.cc)
+target_link_libraries(thread_loop PRIVATE settings)
+target_compile_options(thread_loop PRIVATE -O1 -fsanitize=thread)
+target_link_options(thread_loop PRIVATE -fsanitize=thread)
+
 set(preload "")
 foreach(library libasan.so libstdc++.so)
   execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=${library}

@@ -4,7 +4,8 @@ import importlib.machinery
 import importlib.util
 import pathlib
 
-BUILD = pathlib.Path(__file__).parent.parent / "build" / "dev"
+ROOT = pathlib.Path(__file__).parent.parent
+BUILD = ROOT / "build" / "dev"
 
 
 def import_built(name):

@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import os
 import sys
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import sampling
-from builds import import_built
+from builds import ROOT, import_built
 
 pytest.register_assert_rewrite("contract", "sharding", "support")
 
@@ -19,6 +20,15 @@ if jax.__version__.startswith("0.10."):
 # These two save a tenth of the time, which goes mostly into tracing and lowering.
 gc.set_threshold(200_000, 20, 100)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
+
+# All test processes share what they compile. A sharded program's key does not cover the code that
+# builds its shards, so the folder changes with that code.
+call_layer = b"".join(path.read_bytes() for path in sorted(ROOT.glob("jax_ops/_ffi/*.py")))
+cache = ROOT / "build" / "xla-cache" / hashlib.sha256(call_layer).hexdigest()[:12]
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", str(cache))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -36,6 +46,11 @@ def pytest_configure():
         from support import register_emulator
 
         backends.BACKENDS["cpu"] = register_emulator(name)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not sampling.EXHAUSTIVE:
+        terminalreporter.write_line(f"JAX_OPS_SEED={sampling.SEED} repeats this sample of tests.")
 
 
 def pytest_generate_tests(metafunc):

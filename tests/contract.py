@@ -19,7 +19,15 @@ from jax.experimental import checkify
 import jax_ops
 from jax_ops._ffi import backends, custom_call
 from sharding import ShardingContract
-from support import assert_close, assert_equal, f64, kernel_calls, normal, own_kernels
+from support import (
+    assert_close,
+    assert_equal,
+    compile_as_users_do,
+    f64,
+    kernel_calls,
+    normal,
+    own_kernels,
+)
 from tools.gpu_check import OPS
 
 
@@ -36,6 +44,8 @@ class Case:
     # By kernel, the (buffer, axis) pairs whose size no other buffer fixes. Axes count from the end.
     free_axes: dict[str, set] = dataclasses.field(default_factory=dict)
 
+    # Splits the gradient of an argument that packs several arrays, so that each has its own scale.
+    unpack: dict[int, Callable] = dataclasses.field(default_factory=dict)
     cpu_only: bool = False  # Whether its kernels have no CUDA form.
 
     def function(self, implementation):
@@ -64,8 +74,10 @@ class Case:
     def check(self, found, expected, inputs):
         dtypes = [inputs[0].dtype] + [inputs[1 + index].dtype for index in self.differentiable]
         assert [array.dtype for array in found] == dtypes
-        for array, wanted in zip(found, expected, strict=True):
-            assert_close(array, wanted, self.tolerance(inputs[0].dtype))
+        for index, *both in zip((None, *self.differentiable), found, expected, strict=True):
+            split = self.unpack.get(index, lambda array: [array])
+            for array, wanted in zip(*(split(np.asarray(each)) for each in both), strict=True):
+                assert_close(array, wanted, self.tolerance(inputs[0].dtype))
 
     def tolerance(self, dtype):
         if self.roundings == 1 or dtype.itemsize > 2:
@@ -101,12 +113,14 @@ class Contract(ShardingContract):
     edges: dict[str, Case]  # Empty inputs, odd sizes and other options: values and gradients.
     larges: dict[str, Case]  # Sizes that fill a GPU.
 
+    @pytest.mark.transformation
     def test_eager(self, case, implementation, rng):
         inputs, expected = case.sample(rng)
         function = case.function(implementation)
         assert_close(function(*inputs[1:]), expected[0])
         case.check(case.with_gradients(function)(*inputs), expected, inputs)
 
+    @pytest.mark.transformation
     def test_without_jit(self, case, rng):
         inputs, expected = case.sample(rng)
         with jax.disable_jit():
@@ -119,6 +133,13 @@ class Contract(ShardingContract):
         run = jax.jit(case.with_gradients(case.function(implementation)))
         case.check(run(*inputs), expected, inputs)
 
+    @pytest.mark.transformation
+    @pytest.mark.parametrize("name", ["float32", "bfloat16"])
+    def test_with_the_default_flags(self, case, implementation, name, rng):
+        inputs, expected = case.sample(rng, jnp.dtype(name))
+        run = jax.jit(case.with_gradients(case.function(implementation)))
+        case.check(compile_as_users_do(run.lower(*inputs))(*inputs), expected, inputs)
+
     def test_a_compiled_function_runs_again_on_new_buffers(self, case, rng):
         """On a GPU, XLA may replay it as a CUDA graph."""
         run = jax.jit(case.with_gradients(case.function("ffi")))
@@ -127,6 +148,7 @@ class Contract(ShardingContract):
         for found, (inputs, expected) in zip(results, samples, strict=True):
             case.check(found, expected, inputs)
 
+    @pytest.mark.transformation
     def test_float32_stays_float32_under_x64(self, case, implementation, x64, rng):
         inputs, expected = case.sample(rng)
         run = jax.jit(case.with_gradients(case.function(implementation)))
@@ -189,6 +211,7 @@ class Contract(ShardingContract):
             elif case.kernels:
                 assert kernel_calls(compiled.as_text()) == []
 
+    @pytest.mark.transformation
     def test_vmap_of_grad_on_the_last_axis(self, case, implementation, rng):
         inputs, expected = case.batch(rng, range(case.arity))
         run = jax.vmap(case.with_gradients(case.function(implementation)), -1)
@@ -217,6 +240,7 @@ class Contract(ShardingContract):
         expected = case.summed([array[:0] for array in expected], [0])
         case.check(jax.jit(case.with_gradients(run))(*inputs), expected, inputs)
 
+    @pytest.mark.transformation
     def test_scan(self, case, implementation, rng):
         inputs, expected = case.batch(rng, [0])
 
@@ -227,6 +251,7 @@ class Contract(ShardingContract):
         found = jax.jit(case.with_gradients(scanned))(*inputs)
         case.check(found, case.summed(expected, [0]), inputs)
 
+    @pytest.mark.transformation
     def test_checkpoint(self, case, implementation, rng):
         inputs, expected = case.sample(rng)
         run = case.with_gradients(jax.checkpoint(case.function(implementation)))
@@ -315,6 +340,7 @@ class Contract(ShardingContract):
         step = case.with_gradients(case.function("ffi"))
         assert_mismatches_are_refused(step, case.sample(rng)[0], case.free_axes, monkeypatch)
 
+    @pytest.mark.transformation
     def test_export_round_trip(self, case, rng):
         inputs, expected = case.sample(rng)
         run = jax.jit(case.with_gradients(case.function("auto")))

@@ -1,10 +1,27 @@
-"""Thins out the tests that take longest to compile. `make test-all` keeps every combination."""
+"""Thins out the tests that take longest to compile. `make test-all` keeps every combination.
+
+The sample changes with the commit. JAX_OPS_SEED repeats one.
+"""
 
 import collections
+import hashlib
 import os
-import zlib
+import pathlib
+import subprocess
 
 EXHAUSTIVE = bool(os.environ.get("JAX_OPS_EXHAUSTIVE"))
+
+
+def _commit():
+    """Outside a git checkout, there is one fixed sample."""
+    command = "git rev-parse --short HEAD || echo none"
+    folder = pathlib.Path(__file__).parent
+    done = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True)
+    return done.stdout.strip()
+
+
+# Through the environment, so that every process of one run takes the same sample.
+SEED = os.environ["JAX_OPS_SEED"] = os.environ.get("JAX_OPS_SEED") or _commit()
 
 
 def group_of(item):
@@ -27,11 +44,15 @@ def group_of(item):
 
 
 def choose(items):
-    """By a hash of the names, so that the cases take turns and every run is the same."""
+    """By a hash of the seed and the names, so that the cases take turns."""
+
+    def rank(item):
+        return hashlib.sha256(f"{SEED} {item.nodeid}".encode()).digest()
+
     groups = collections.defaultdict(list)
     for item in items:
         groups[group_of(item)].append(item)
     chosen = set()
     for (_, one_in), group in groups.items():
-        chosen.update(sorted(group, key=lambda item: zlib.crc32(item.nodeid.encode()))[::one_in])
+        chosen.update(sorted(group, key=rank)[::one_in])
     return chosen

@@ -125,6 +125,7 @@ class ShardingContract:
 
     @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
     @pytest.mark.parametrize("axis", [0, -1])
+    @pytest.mark.transformation
     def test_any_other_sharding_is_correct(self, layout, kind, axis, rng):
         """Parameters are sharded too, and no mesh is set."""
         mesh = mesh_of(kind, (2, 2), ("a", "b"))
@@ -172,6 +173,7 @@ class ShardingContract:
     @pytest.mark.parametrize(
         ("kind", "size"), [("Auto", 8), ("Auto", 7), ("Explicit", 8), ("Manual", 8)]
     )
+    @pytest.mark.transformation
     def test_sharded_batch_with_shared_parameters(self, case, implementation, kind, size, rng):
         mesh = mesh_of("Explicit" if kind == "Explicit" else "Auto")
         sharding = jax.NamedSharding(mesh, jax.P("a"))
@@ -195,6 +197,7 @@ class ShardingContract:
         assert size % 4 or "all-gather" not in compiled.as_text()
 
     @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+    @pytest.mark.transformation
     def test_data_sharded_along_any_axis(self, case, kind, rng):
         mesh = mesh_of(kind, (2, 2), ("a", "b"))
         (dy, data, *rest), expected = case.sample(rng)

@@ -255,11 +255,19 @@ def record_linen(layer, *args):
     return arrays | {"training": call_linen(layer, variables, *args)[0]}
 
 
+def record_octree_argument():
+    """A program that takes a tree also stores the names and order of the tree's arrays."""
+    function = jax.jit(lambda tree: tree.input_features("LP"))
+    program = jax.export.export(function, platforms=["cpu", "cuda"])(TREE).serialize()
+    return {"program": np.frombuffer(program, np.uint8), "y": function(TREE)}
+
+
 def main(folder, *names):
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps local paths out of the files.
     kinds = {
         "programs": (record_program, programs()),
+        "trees": (record_octree_argument, {"octree_argument": ()}),
         "nnx": (record_nnx, nnx_layers()),
         "linen": (record_linen, linen_layers()),
     }

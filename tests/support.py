@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pathlib
 import re
 import subprocess
 import sys
@@ -12,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from builds import BUILD, import_built
+from builds import BUILD, ROOT, import_built
 from jax_ops._ffi import backends
 
-ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 
 # Patterns of PTX instructions.
@@ -38,12 +36,15 @@ def sanitizer_environment():
     }
 
 
-def compilation_cache(folder):
-    """Variables that let processes, one after another, share what they compile."""
-    return {
-        "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled-programs"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
+def compile_as_users_do(lowered):
+    """With XLA's default flags, where the other tests use those that compile fastest."""
+    options = {"xla_cpu_use_fusion_emitters": True} if jax.__version__.startswith("0.10.") else {}
+    quick = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        return lowered.compile(options if jax.default_backend() == "cpu" else {})
+    finally:
+        jax.config.update("jax_disable_most_optimizations", quick)
 
 
 def runs_cuda_kernels():
@@ -121,6 +122,14 @@ def run_python(*args, cwd=ROOT, check=True, **environment):
     )
     assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result
+
+
+def run_pytest(*args, **environment):
+    """Runs tests in a new process. A skip would go unseen there, so an unusual one is a failure."""
+    output = run_python("-m", "pytest", "-q", *args, **environment).stdout
+    usual = "it is plain JAX", "JAX_OPS_DATA names no folder", "the sanitizer reserves terabytes"
+    reasons = re.findall(r"^SKIPPED \[\d+\] \S+ (.*)", output, re.M)
+    assert [reason for reason in reasons if reason not in usual] == []
 
 
 def run_function(function, *args, default_flags=False, **environment):

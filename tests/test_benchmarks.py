@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import operator
+import os
 import re
 
 import jax.numpy as jnp
@@ -42,6 +43,9 @@ def test_rivals_and_peers_agree_with_the_ops(name, dtype_name):
     assert found[0].role == "ours" and {len(each.forward) for each in found} == {2}
     assert len(found) + len(missing) > 1
     assert all(reason.startswith(("not installed", "its strided")) for reason in missing.values())
+    if absent := [name for name, reason in missing.items() if reason.startswith("not installed")]:
+        assert not os.environ.get("JAX_OPS_REQUIRE_PEERS"), f"{absent} must be installed"
+        pytest.skip(f"the rivals agree, but {', '.join(absent)} is not installed; see `make peers`")
 
 
 @pytest.mark.parametrize(

@@ -11,20 +11,22 @@ from packaging.requirements import Requirement
 import jax_ops
 from jax_ops._ffi import backends, kernel
 from sharding import mesh_of
-from support import ROOT, assert_equal, compilation_cache, kernel_calls, normal, run_python
+from support import ROOT, assert_equal, kernel_calls, normal, run_pytest, run_python
 
 AVAILABLE = backends.host.instruction_sets()
 REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
 
 
-def test_numerics_on_the_other_instruction_sets(tmp_path):
+def test_numerics_on_the_other_instruction_sets():
     if not (others := [name for name in AVAILABLE if name != backends.BACKENDS["cpu"].name]):
         pytest.skip("the machine has no other")
     chosen = "not xla and not mismatched"  # The checks of buffers are the same in every set.
     for name in others:
-        variables = {"JAX_OPS_CPU_ISA": name, **compilation_cache(tmp_path)}
-        assert run_python("-c", REPORT, **variables).stdout.strip() == f"jax_ops._cpu_{name}"
-        run_python("-m", "pytest", "-q", "-m", "numerics", "-k", chosen, **variables)
+        loaded = run_python("-c", REPORT, JAX_OPS_CPU_ISA=name).stdout.strip()
+        assert loaded == f"jax_ops._cpu_{name}"
+        run_pytest("-m", "numerics", "-k", chosen, JAX_OPS_CPU_ISA=name)
+        if name != "baseline":  # Which has no streaming stores.
+            run_pytest("tests/test_streaming.py", JAX_OPS_CPU_ISA=name)
 
 
 def test_the_variable_lowers_the_instruction_set_and_never_raises_it():

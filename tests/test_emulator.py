@@ -15,8 +15,8 @@ from jax_ops._ffi import backends
 from sampling import EXHAUSTIVE
 from support import (
     assert_equal,
-    compilation_cache,
     register_emulator,
+    run_pytest,
     run_python,
     sanitizer_environment,
 )
@@ -38,20 +38,23 @@ FAULTS = [
 PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_an_op_under_three_schedules_and_address_sanitizer(op, tmp_path):
-    def run(seed, markers, names=KERNELS_ONLY, module="_emulator", **environment):
-        arguments = "-m", "pytest", "-q", "-s", f"tests/test_{op}.py", "-m", markers, "-k", names
-        environment |= {"JAX_OPS_EMULATE": module, "JAX_OPS_EMULATOR_SEED": str(seed)}
-        run_python(*arguments, **environment, **compilation_cache(tmp_path))
+def run_emulated(seed, markers, names, module="_emulator", **environment):
+    files = (f"tests/test_{op}.py" for op in (*OPS, "ordered_sum"))
+    environment |= {"JAX_OPS_EMULATE": module, "JAX_OPS_EMULATOR_SEED": str(seed)}
+    run_pytest("-s", *files, "-m", markers, "-k", names, **environment)
 
-    run(0, "not large and not huge and not transformation")
+
+def test_the_ops_tests():
+    run_emulated(0, "not large and not huge and not transformation", KERNELS_ONLY)
+
+
+def test_their_values_under_two_more_schedules_and_address_sanitizer():
     values = f"{KERNELS_ONLY} and not mismatched"
     fewer = "not float64 and (bfloat16 or not float16)"
     if not EXHAUSTIVE:
-        values, fewer = f"{values} and not recorded", "TestContract and bfloat16"
-    run(1, "numerics", f"{values} and {fewer}")
-    run(2, "numerics", values, "_emulator_asan", **sanitizer_environment())
+        values, fewer = f"{values} and not recorded", "(TestContract or ordered_sum) and bfloat16"
+    run_emulated(1, "numerics", f"{values} and {fewer}")
+    run_emulated(2, "numerics", values, "_emulator_asan", **sanitizer_environment())
 
 
 def test_the_emulator_stands_in_when_asked():

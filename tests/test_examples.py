@@ -6,14 +6,13 @@ import re
 import numpy as np
 import pytest
 
-from support import compilation_cache, run_python
+from support import run_python
 
 
 @pytest.fixture
 def run(tmp_path):
     def example(name, *arguments, flags="", **environment):
         picture = tmp_path / "new" / "picture.png"
-        environment |= compilation_cache(tmp_path)
         environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
         result = run_python("-m", f"examples.{name}", "--out", picture, *arguments, **environment)
         assert picture.read_bytes().startswith(b"\x89PNG") and "Warning" not in result.stderr
@@ -29,7 +28,7 @@ def numbers(pattern, text):
 def test_the_quickstart_learns():
     output = run_python("-m", "examples.quickstart").stdout
     errors = numbers(r"error (\S+) -> (\S+)", output)
-    assert len(errors) == 3 and (errors[:, 1] < errors[:, 0] / 3).all()
+    assert len(errors) == 5 and (errors[:, 1] < errors[:, 0] / 3).all()
     assert "the gradient follows the mask: True" in output
 
 
@@ -62,7 +61,9 @@ def test_the_diffusion_example_names_a_file_that_it_cannot_read(tmp_path):
 def test_the_segmenter_learns_on_two_devices_compiles_once_and_restores(run, tmp_path):
     log = tmp_path / "compiled"
     dump = f"--xla_dump_to={log} --xla_dump_hlo_as_text --xla_dump_hlo_module_re=train_step"
-    output = run("lidar", "--steps", "60", JAX_NUM_CPU_DEVICES="2", flags=dump)
+    # A program that came from the cache would not be dumped.
+    variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    output = run("lidar", "--steps", "60", flags=dump, **variables)
     (accuracy,) = numbers(r"accuracy: (\S+)%", output)
     assert accuracy > 90
     (program,) = log.glob("*.before_optimizations.txt")

@@ -414,6 +414,34 @@ def test_dropout_replaces_flaxs_in_linen():
     assert_equal(our_linen.Dropout(0.5).apply({}, x, False, KEY), jax_ops.dropout(KEY, x, 0.5))
 
 
+def test_metadata_reaches_its_variables(spec):
+    owners = {"kernel": "kernel", "scale": "scale", "bias": "bias", "initial_scale": "scale"}
+    expected = {
+        path: "time_kernel" if path == "time_emb_proj/kernel" else owners[name]
+        for path in spec.variables
+        if "quantizer" not in path and (name := path.split("/")[-1]) in owners
+    }
+    metadata = {f"{name}_metadata": {"tag": name} for name in expected.values()}
+    layer = nnx.eval_shape(lambda: spec.nnx(**metadata))
+    variables = {"/".join(path): v for path, v in nnx.to_flat_state(nnx.state(layer))}
+    assert {path: variables[path].tag for path in expected} == expected
+
+
+@pytest.mark.parametrize("spec", [s for s in LAYERS if s.has_dtype], ids=lambda s: s.name)
+def test_promote_dtype_is_called_as_flax_calls_it(spec, x):
+    def halve(arrays, dtype):
+        return [None if array is None else jnp.asarray(array, jnp.bfloat16) for array in arrays]
+
+    def in_nnx():
+        return spec.nnx(promote_dtype=halve)(x, *spec.more(x))
+
+    def in_linen():
+        layer = spec.linen(promote_dtype=lambda *arrays, dtype: halve(arrays, dtype))
+        return layer.apply(layer.init(KEY, x, *spec.more(x)), x, *spec.more(x), mutable=True)[0]
+
+    assert jax.eval_shape(in_nnx).dtype == jax.eval_shape(in_linen).dtype == jnp.bfloat16
+
+
 def test_partitioned_initializers_shard_the_parameters():
     init = nnx.with_partitioning(nnx.initializers.ones, ("a",))
     with jax.set_mesh(mesh_of("Auto")):

@@ -10,7 +10,17 @@ from test_group_norm import reference as group_norm
 from contract import Case, Contract
 from jax_ops import resblock, resblock_params_from_torch
 from sharding import Layout, mesh_of
-from support import DATA, assert_close, assert_equal, f64, load, normal, recorded, wide
+from support import (
+    DATA,
+    assert_close,
+    assert_equal,
+    compile_as_users_do,
+    f64,
+    load,
+    normal,
+    recorded,
+    wide,
+)
 
 KERNELS = ("group_norm_forward", "group_norm_recompute", "group_norm_backward") * 2
 
@@ -87,6 +97,9 @@ def make_case(shape, last, features=None, num_groups=2, side=3):
         parts = zip(leaves, ends, strict=True)
         return structure.unflatten(vector[end - p.size : end].reshape(p.shape) for p, end in parts)
 
+    def split(gradient):
+        return np.split(gradient, ends[:-1], axis=-1)
+
     def make(rng, dtype):
         parts = [normal(rng, p.size, wide(dtype)) / math.sqrt(p.size / p.shape[-1]) for p in leaves]
         temb = [normal(rng, (shape[0], features), dtype)] if features else []
@@ -109,7 +122,7 @@ def make_case(shape, last, features=None, num_groups=2, side=3):
     # That operand only delays the call, and is not read.
     free = {"group_norm_recompute": {(4, change) for change in (-3, -2, -1, "rank", "dtype")}}
     # In half precision, each way, four activations and two kernels are rounded.
-    return Case(op, make, exact, (0, 1, 2)[: 2 + bool(features)], KERNELS, 1, 12, free)
+    return Case(op, make, exact, (0, 1, 2)[: 2 + bool(features)], KERNELS, 1, 12, free, {1: split})
 
 
 def make_block(rng, batch, _):
@@ -160,6 +173,7 @@ def stack_of_blocks(x, blocks):
 
 
 @pytest.mark.parametrize("last", [256, 128])
+@pytest.mark.transformation
 def test_a_block_saves_two_activations_and_repeats_no_convolution(last):
     x, params = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32), param_shapes(256, last)
     op = functools.partial(resblock, epsilon=1e-6)
@@ -172,16 +186,18 @@ def test_a_block_saves_two_activations_and_repeats_no_convolution(last):
         assert text.count("stablehlo.convolution") == count
 
 
+@pytest.mark.transformation
 def test_four_blocks_train_in_twelve_inputs():
     if jax.default_backend() != "cpu":
         pytest.skip("cuDNN's workspace would count; the benchmark reports it")
     x = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32)
     step = jax.jit(jax.grad(stack_of_blocks, (0, 1))).lower(x, [param_shapes(256, 256)] * 4)
-    assert step.compile().memory_analysis().temp_size_in_bytes <= 12 * 4 * x.size
+    assert compile_as_users_do(step).memory_analysis().temp_size_in_bytes <= 12 * 4 * x.size
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("side", [1, 3])
+@pytest.mark.transformation
 def test_an_ensemble_with_sharded_kernels(kind, side, implementation, rng):
     case = make_case((2, 6, 6, 4), 8, side=side)
     inputs, expected = case.batch(rng, [0, 1], size=4)

@@ -86,6 +86,14 @@ def test_a_stored_program_calls_every_target():
     assert {f"jax_ops_{name}" for name in called} == targets
 
 
+@each_file("trees")
+def test_a_stored_program_that_takes_an_octree(path):
+    arrays = load(path)
+    assert_close(
+        jax.export.deserialize(bytearray(arrays["program"])).call(stored.TREE), arrays["y"]
+    )
+
+
 @each_file("nnx")
 def test_a_stored_nnx_checkpoint(path, standard_promotion):
     arrays, (make, *args) = load(path), stored.nnx_layers()[path.stem]

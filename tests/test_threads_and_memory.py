@@ -71,7 +71,9 @@ def growth_per_call(call, count):
 
 def print_growth_per_call():
     rng, leaked, calls = np.random.default_rng(0), [], {}
-    for name, case in from_every_contract("cases").items():
+    # A leak would be in a handler, so one case for each set of them is enough.
+    named = from_every_contract("cases").items()
+    for name, case in {case.kernels: (name, case) for name, case in named if case.kernels}.values():
         inputs = jax.device_put(case.sample(rng)[0])
         step = jax.jit(case.with_gradients(case.function("ffi")))
         calls[name] = lambda step=step, inputs=inputs: step(*inputs)

@@ -49,9 +49,9 @@ class Place:
                 link.symlink_to(program)
         return str(self.folder / "bin")
 
-    def python(self, *arguments: object) -> None:
+    def python(self, *arguments: object, **variables: str) -> None:
         command = [str(self.folder / "venv/bin/python"), *map(str, arguments)]
-        subprocess.run(command, cwd=self.folder, env=self.variables, check=True)
+        subprocess.run(command, cwd=self.folder, env=self.variables | variables, check=True)
 
     def pip(self, *arguments: object) -> None:
         start = time.monotonic()
@@ -62,8 +62,21 @@ class Place:
         self.pip("install", "--no-compile", *requirements)
 
     def build_wheel(self, sdist: pathlib.Path) -> pathlib.Path:
-        self.pip("wheel", "--no-deps", "--no-cache-dir", sdist)
-        return next(self.folder.glob("*.whl"))
+        """A manylinux wheel. auditwheel fails if it needs a library that such a wheel may not."""
+        # As deep in the source as the Makefile's build, so that ccache finds its objects.
+        self.pip(
+            "wheel", "--no-deps", "--no-cache-dir", "--config-settings=build-dir=build/wheel", sdist
+        )
+        self.install("auditwheel", "patchelf")
+        with_patchelf = os.pathsep.join([str(self.folder / "venv/bin"), self.variables["PATH"]])
+        plain = next(self.folder.glob("*.whl"))
+        self.python("-m", "auditwheel", "repair", "--wheel-dir=repaired", plain, PATH=with_patchelf)
+        return next(self.folder.glob("repaired/*manylinux*.whl"))
+
+    def install_wheel(self, wheel: pathlib.Path) -> None:
+        """With nothing on the PATH but the environment's own programs, and so no compiler."""
+        self.variables["PATH"] = str(self.folder / "venv/bin")
+        self.install("--only-binary=:all:", wheel)
 
     def self_check(self) -> None:
         self.python("-c", _INSPECT, self.nvcc)
@@ -76,20 +89,51 @@ def build_sdist(folder: pathlib.Path) -> pathlib.Path:
     return next(folder.glob("*.tar.gz"))
 
 
+def _seed() -> str:
+    """The copied tests are outside the checkout, so they cannot find its commit themselves."""
+    program = "import sampling; print(sampling.SEED, end='')"
+    return subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "tests", text=True)
+
+
+def check_install(folder: pathlib.Path, python: str) -> None:
+    """The sdist, without nvcc, and with the compiler that CXX names."""
+    place = Place(folder / "install", python, nvcc=False)
+    place.install("--no-cache-dir", build_sdist(folder))
+    place.self_check()
+
+
+def check_wheel(folder: pathlib.Path, python: str) -> None:
+    """A wheel with every variant, which is kept in dist/."""
+    place = Place(folder / "wheel", python, nvcc=bool(shutil.which("nvcc")))
+    wheel = place.build_wheel(build_sdist(folder))
+    place.install_wheel(wheel)
+    place.self_check()
+    (ROOT / "dist").mkdir(exist_ok=True)
+    print("Wrote", shutil.copy(wheel, ROOT / "dist"))
+
+
 def check_newest(folder: pathlib.Path, python: str) -> None:
-    """One wheel, on the newest JAX and Flax and then on the oldest JAX."""
+    """One wheel: on the newest JAX, with the newest Flax, and on the oldest JAX."""
     place = Place(folder / "newest", python, nvcc=False)
-    place.install(f"{place.build_wheel(build_sdist(folder))}[flax]", "pytest", "pytest-xdist")
-    place.install("flatbuffers", "optax", "orbax-checkpoint")
+    wheel = place.build_wheel(build_sdist(folder))
+    place.install_wheel(wheel)
     place.self_check()
     # Without the source package beside them, the tests can import only the installed one.
     for name in ("tests", "tools"):
         shutil.copytree(ROOT / name, place.folder / name)
     shutil.copy(ROOT / "pyproject.toml", place.folder)
-    files = [f"tests/test_{name}.py" for name in (*OPS, "layers")]
-    twins_too = os.environ.get("JAX_OPS_EXHAUSTIVE")
-    chosen = "test_layers or TestContract" + ("" if twins_too else f" and {KERNELS_ONLY}")
-    place.python("-m", "pytest", "-q", "-n", "auto", *files, "-k", chosen)
+    place.variables["JAX_OPS_SEED"] = _seed()
+    place.install("pytest", "pytest-xdist", "flatbuffers", "hypothesis")
+    pytest = "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal"
+    files = [f"tests/test_{name}.py" for name in (*OPS, "partitioner")]
+    chosen = "TestContract or (test_partitioner and (lsq or not random))"
+    if not os.environ.get("JAX_OPS_EXHAUSTIVE"):
+        # An edge case changes the kernel's shapes, and nothing that depends on JAX's version.
+        chosen = f"({chosen}) and {KERNELS_ONLY} and not test_edges"
+    place.python(*pytest, *files, "-k", chosen)
+
+    place.install(f"{wheel}[flax]", "optax", "orbax-checkpoint")  # It may need an earlier JAX.
+    place.python(*pytest, "tests/test_layers.py")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (oldest,) = (each for each in project["dependencies"] if each.startswith("jax>="))
@@ -119,7 +163,12 @@ def check_routes(folder: pathlib.Path, python: str) -> None:
 
 
 def main() -> int:
-    checks = {"newest": check_newest, "routes": check_routes}
+    checks = {
+        "install": check_install,
+        "wheel": check_wheel,
+        "newest": check_newest,
+        "routes": check_routes,
+    }
     parser = argparse.ArgumentParser(prog="python -m tools.package_check", description=__doc__)
     about = " ".join(f"{name}: {check.__doc__}" for name, check in checks.items())
     parser.add_argument("check", choices=checks, help=about)

@@ -28,7 +28,7 @@ def workload(
     varying = range(len(shape)) if axis is None else axis
     mask_shape = [extent if index in varying else 1 for index, extent in enumerate(shape)]
 
-    def ours(x: jax.Array, key: jax.Array, implementation: str = "auto") -> jax.Array:
+    def ours(x: jax.Array, key: jax.Array, implementation: Any = "auto") -> jax.Array:
         return jax_ops.dropout(key, x, rate, axis=axis, implementation=implementation)
 
     def bernoulli(x: jax.Array, key: jax.Array, generator: str) -> jax.Array:

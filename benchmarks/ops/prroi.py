@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ def workload(
     boxes: int,
     sides: tuple[int, int],
     bins: int,
-    layout: str = "NHWC",
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
 ) -> Workload:
     rng = np.random.default_rng(0)
     extent = rng.uniform(*sides, (shape[0], boxes, 2))

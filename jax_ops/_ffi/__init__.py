@@ -2,7 +2,7 @@
 
 from jax_ops._ffi.backends import export_checks
 from jax_ops._ffi.kernel import Kernel, Options
-from jax_ops._ffi.op import differentiable, jit_op, keep_whole
+from jax_ops._ffi.op import differentiable, jit_op
 from jax_ops._ffi.sums import batched_together, batched_with, ordered_sum, repeat
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "differentiable",
     "export_checks",
     "jit_op",
-    "keep_whole",
     "ordered_sum",
     "repeat",
 ]

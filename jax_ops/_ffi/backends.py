@@ -11,7 +11,7 @@ from types import ModuleType
 import jax
 import jaxlib
 
-from jax_ops._ffi import unpromised
+from jax_ops import _unpromised
 
 TARGET_PREFIX = "jax_ops_"
 # The target that stands for any kernel until XLA has sharded it.
@@ -101,7 +101,7 @@ def check_ffi_version(built: tuple[int, ...]) -> None:
     # No header says how old a version the runtime still takes, so ask it with an idle handler.
     try:
         probe = host.version_probe(*built)
-        unpromised.register_at_once(f"{TARGET_PREFIX}version_{built[0]}_{built[1]}", probe)
+        _unpromised.register_at_once(f"{TARGET_PREFIX}version_{built[0]}_{built[1]}", probe)
     except RuntimeError as error:
         raise ImportError(
             f"{mismatch} and has dropped that version. Install an earlier jaxlib, or {rebuild}"

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._ffi import backends
-from jax_ops._ffi.unpromised import Primitive, Shape, ShapedArray, mlir
+from jax_ops._unpromised import Primitive, Shape, ShapedArray, mlir
 
 Type = tuple[Shape, np.dtype]
 

@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._checks import Checks
-from jax_ops._ffi import backends, partitioner, unpromised
+from jax_ops import _unpromised
+from jax_ops._checks import Checks, Implementation
+from jax_ops._ffi import backends, partitioner
 from jax_ops._ffi.custom_call import CustomCall
-from jax_ops._ffi.unpromised import Primitive, ShapedArray, ad, batching, mlir
+from jax_ops._unpromised import Primitive, ShapedArray, ad, batching, mlir
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The static arguments of an op. Each op adds its own."""
 
-    implementation: str
+    implementation: Implementation
 
     def attributes(self) -> Mapping[str, int | float]:
         """What the op's native kernels are told."""
@@ -96,7 +97,7 @@ class Kernel:
         batch = jax.lax.broadcast_shapes(*(operand.shape[:mapped] for operand in operands))
         members = [jax.ShapeDtypeStruct(aval.shape[mapped:], aval.dtype) for aval in operands]
         # Under shard_map, results vary over the mesh axes that any operand varies over.
-        like = max(operands, key=lambda aval: len(unpromised.varying_axes(aval)))
+        like = max(operands, key=lambda aval: len(_unpromised.varying_axes(aval)))
         sharding = like.sharding.update(spec=jax.P())
         results = [
             like.update(shape=(*batch, *shape), dtype=dtype, weak_type=False, sharding=sharding)
@@ -179,7 +180,7 @@ def _lower_native(call: CustomCall, ctx: mlir.LoweringRuleContext, *operands: An
     buffers: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     for buffer in buffers:
         Checks("jax_ops").static(call.kernel, buffer.shape)
-    groups = unpromised.automatic_groups(ctx)
+    groups = _unpromised.automatic_groups(ctx)
     if len(groups[0]) > 1 and math.prod(call.batch_shape(buffers)) > 1:
         return partitioner.lower_placeholder(call, groups, ctx, *operands)
     run = functools.partial(call.run, results=ctx.avals_out)

@@ -1,23 +1,29 @@
 """The outer layers of an op: `jit`, the types that meshes give to arrays, and `custom_vjp`."""
 
 import functools
-from collections.abc import Callable, Container, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Literal
 
 import jax
 
 from jax_ops._checks import Checks
 from jax_ops._ffi.sums import batched_together
-from jax_ops._ffi.unpromised import varying_axes
+from jax_ops._unpromised import varying_axes
 
 Function = Callable[..., jax.Array]
 
 
-def jit_op(sharded_like_first: Callable[..., int]) -> Callable[[Function], Function]:
+# How many leading axes each choice of `keeps_sharding_of` means.
+_LEADING_AXES = {"no axes": 0, "the batch": 1, "all axes": None}
+
+
+def jit_op(
+    *, keeps_sharding_of: Literal["no axes", "the batch", "all axes"]
+) -> Callable[[Function], Function]:
     """Wraps `function(*arrays, options)`, so that it is called as `op(*arrays, options=options)`.
 
-    Under explicit sharding, the result's first `sharded_like_first(*arrays)` axes are sharded as
-    those of the first array are, and the rest are whole. An array may be None.
+    Under explicit sharding, the result is sharded as the first array is along the axes that
+    `keeps_sharding_of` names, and is whole along the rest. An array may be None.
     """
 
     def decorate(function: Function) -> Function:
@@ -32,7 +38,7 @@ def jit_op(sharded_like_first: Callable[..., int]) -> Callable[[Function], Funct
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:
                 return run(*arrays)
-            spec = jax.typeof(arrays[0]).sharding.spec[: sharded_like_first(*arrays)]
+            spec = jax.typeof(arrays[0]).sharding.spec[: _LEADING_AXES[keeps_sharding_of]]
             with jax.sharding.use_abstract_mesh(mesh):
                 automatic = jax.sharding.auto_axes(
                     run, axes=mesh.explicit_axes, out_sharding=jax.P(*spec)
@@ -72,20 +78,6 @@ def differentiable(
         return function(values, batched_together(*values), options)
 
     return call
-
-
-def keep_whole(x: jax.Array, axes: Container[int], beside: Any = ()) -> jax.Array:
-    """Stops XLA from sharding `x` along these axes.
-
-    It needs the mesh, from `jax.set_mesh` or from the type of `x` or of an array `beside` it.
-    """
-    meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves((x, beside))]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-    if not mesh.auto_axes:
-        return x
-    spec = jax.P(*(None if axis in axes else jax.P.UNCONSTRAINED for axis in range(x.ndim)))
-    return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
 
 
 def _vary_together(arrays: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -18,25 +18,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops._ffi import backends, unpromised
+from jax_ops import _unpromised
+from jax_ops._ffi import backends
 from jax_ops._ffi.custom_call import CustomCall
 from jax_ops._ffi.shard import Tiling, run_shard
-from jax_ops._ffi.unpromised import HloSharding, ir, mlir, stablehlo
+from jax_ops._unpromised import HloSharding, ir, mlir, stablehlo
+from jax_ops._version import __version__
 
 
 def lower_placeholder(call: CustomCall, groups: list[list[int]], ctx: Any, *operands: Any) -> Any:
     """A last operand counts the devices. Cut into single numbers, it tells each its position."""
     counter = np.arange(len(groups[0]), dtype=np.int32)
+    # Nothing reads "build". It keeps a compilation cache from serving another build's shards.
+    build = f"{backends.BACKENDS[call.platform].prefix}{__version__}"
+    description = {"call": dataclasses.asdict(call), "groups": groups, "build": build}
     op = stablehlo.CustomCallOp(
         [_tensor_type(aval) for aval in ctx.avals_out],
-        [*operands, unpromised.replicated_constant(counter, groups)],
+        [*operands, _unpromised.replicated_constant(counter, groups)],
         call_target_name=backends.PLACEHOLDER,
-        backend_config=ir.StringAttr.get(
-            json.dumps({"call": dataclasses.asdict(call), "groups": groups})
-        ),
+        backend_config=ir.StringAttr.get(json.dumps(description)),
     )
     operand_shapes = [aval.shape for aval in ctx.avals_in]
-    op.attributes["sdy.sharding_rule"] = unpromised.shardy_rule(
+    op.attributes["sdy.sharding_rule"] = _unpromised.shardy_rule(
         call.batch_shape([*ctx.avals_in, *ctx.avals_out]),
         operand_shapes,
         [aval.shape for aval in ctx.avals_out],
@@ -58,18 +61,18 @@ def _plan(
     batch = call.batch_shape(buffers)
     tilings = []
     for buffer, sharding in zip(buffers, shardings, strict=True):
-        found = Tiling(batch, unpromised.grid_of(sharding, len(batch), groups), groups)
+        found = Tiling(batch, _unpromised.grid_of(sharding, len(batch), groups), groups)
         tilings.append(Tiling(batch, found.grid_for(buffer.shape[: len(batch)]), groups))
     return call, min(tilings, key=lambda tiling: tiling.grid.shape[-1])
 
 
 def _shardings(tiling: Tiling, buffers: Sequence[Any]) -> list[HloSharding]:
-    return [unpromised.sharding_of(tiling.grid_for(buffer.shape)) for buffer in buffers]
+    return [_unpromised.sharding_of(tiling.grid_for(buffer.shape)) for buffer in buffers]
 
 
 def _operand_types(shapes: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     """Without the counter."""
-    return [unpromised.types_of(shape)[0] for shape in shapes[:-1]]
+    return [_unpromised.types_of(shape)[0] for shape in shapes[:-1]]
 
 
 def _partition(
@@ -80,8 +83,8 @@ def _partition(
     description: bytes,
 ) -> tuple[bytes, list[HloSharding], HloSharding]:
     """One shard's program, and the shardings to which XLA must bring its operands and results."""
-    operands, results = _operand_types(operand_shapes), unpromised.types_of(result_shape)
-    found = [*operand_shardings[:-1], *unpromised.split_sharding(result_shape, result_sharding)]
+    operands, results = _operand_types(operand_shapes), _unpromised.types_of(result_shape)
+    found = [*operand_shardings[:-1], *_unpromised.split_sharding(result_shape, result_sharding)]
     call, tiling = _plan(description, operands + results, found)
     if call.platform not in backends.BACKENDS:
         raise ValueError(
@@ -90,11 +93,11 @@ def _partition(
     # A new thread has none of the caller's settings, such as a mesh or a trace in progress.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         program = pool.submit(_shard_program, call, tiling, operands, results).result()
-    counter_sharding = unpromised.sharding_of(tiling.grid.reshape(-1, 1))
+    counter_sharding = _unpromised.sharding_of(tiling.grid.reshape(-1, 1))
     return (
         program,
         [*_shardings(tiling, operands), counter_sharding],
-        unpromised.join_shardings(result_shape, _shardings(tiling, results)),
+        _unpromised.join_shardings(result_shape, _shardings(tiling, results)),
     )
 
 
@@ -114,12 +117,12 @@ def _infer_sharding(
     description: bytes,
 ) -> HloSharding:
     """Only GSPMD, which came before Shardy, asks for this."""
-    operands, results = _operand_types(operand_shapes), unpromised.types_of(result_shape)
+    operands, results = _operand_types(operand_shapes), _unpromised.types_of(result_shape)
     found = [*operand_shardings[:-1], *[None] * len(results)]
     _, tiling = _plan(description, operands + results, found)
     grids = (tiling.grid_for(result.shape) for result in results)
-    shardings = [unpromised.sharding_of(grid, tiling.groups) for grid in grids]
-    return unpromised.join_shardings(result_shape, shardings)
+    shardings = [_unpromised.sharding_of(grid, tiling.groups) for grid in grids]
+    return _unpromised.join_shardings(result_shape, shardings)
 
 
-unpromised.register_partitioner(backends.PLACEHOLDER, _partition, _infer_sharding)
+_unpromised.register_partitioner(backends.PLACEHOLDER, _partition, _infer_sharding)

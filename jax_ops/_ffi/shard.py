@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._ffi.custom_call import CustomCall, Origin
-from jax_ops._ffi.unpromised import Primitive, Shape, ir, mlir, stablehlo
+from jax_ops._unpromised import Primitive, Shape, ir, mlir, stablehlo
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._checks import FLOAT_DTYPES, wide_dtype
+from jax_ops._checks import FLOAT_DTYPES, Implementation, wide_dtype
 from jax_ops._ffi.kernel import Kernel, Options
-from jax_ops._ffi.unpromised import Primitive, ShapedArray, ad, batching, mlir
+from jax_ops._unpromised import Primitive, ShapedArray, ad, batching, mlir
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +29,14 @@ _sum = Kernel(
 )
 
 
-def ordered_sum(x: jax.Array, axes: range, implementation: str = "auto") -> jax.Array:
+def ordered_sum(x: jax.Array, axes: range, implementation: Implementation = "auto") -> jax.Array:
     """The sum over adjacent axes, which stay with size 1, in the wide dtype."""
     if all(x.shape[axis] == 1 for axis in axes):
         return x.astype(wide_dtype(x.dtype))
     return _sum(x, options=_Options(implementation, axes), split=x.ndim)[0]
 
 
-def repeat(x: jax.Array, count: int, implementation: str = "auto") -> jax.Array:
+def repeat(x: jax.Array, count: int, implementation: Implementation = "auto") -> jax.Array:
     """`count` copies of `x` along a new first axis. Its gradient is an ordered sum."""
     # The kernel takes no integers, complex numbers or floats of 8 bits.
     if implementation == "xla" or x.dtype not in FLOAT_DTYPES:
@@ -71,7 +71,7 @@ ad.deflinear2(_repeat_p, _transpose_repeat)
 mlir.register_lowering(_repeat_p, mlir.lower_fun(_copies, multiple_results=False))
 
 
-def batched_with(x: jax.Array, *others: Any, implementation: str = "auto") -> jax.Array:
+def batched_with(x: jax.Array, *others: Any, implementation: Implementation = "auto") -> jax.Array:
     """`x` itself, but for a `vmap` over any of the others, which repeats it for each member.
 
     JAX would sum the gradient of an array that the members share with XLA's reduction. This makes
@@ -89,7 +89,7 @@ def batched_together(*arrays: Any) -> tuple[Any, ...]:
 
 
 def _batch_with(
-    operands: Sequence[Any], axes: Sequence[int | None], implementation: str
+    operands: Sequence[Any], axes: Sequence[int | None], implementation: Implementation
 ) -> tuple[Any, int]:
     (x, *others), axis = operands, axes[0]
     if axis is None:

@@ -1,44 +1,73 @@
-"""The parts of the simpler layers that do not depend on how parameters are stored."""
+"""The parts of the simpler layers that do not depend on how parameters are stored.
 
+Each protocol lists the attributes that a function reads from an NNX or a Linen layer.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from flax import linen
 from flax.linen import dtypes
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_ops
-from jax_ops._checks import Checks
+from jax_ops._checks import Checks, Implementation
+from jax_ops._dropout import Mode
 from jax_ops._group_norm import parse_groups
 
 Initializer = Callable[..., Any]
+# NNX calls it with a tuple of arrays, and Linen with the arrays themselves. Both add `dtype=`.
+PromoteDtype = Callable[..., Sequence[Any]]
 Shapes = dict[str, tuple[int, ...]]
 
 lecun_normal = jax.nn.initializers.lecun_normal()
 zeros, ones = jax.nn.initializers.zeros, jax.nn.initializers.ones
 
 
-def promote(x: ArrayLike, parameters: Any, dtype: DTypeLike | None) -> jax.Array:
-    """`x` in the dtype that Flax would compute in. The kernels take the parameters as they are."""
+class Promoting(Protocol):
+    dtype: DTypeLike | None
+    promote_dtype: PromoteDtype | None
+
+
+def promote(layer: Promoting, x: ArrayLike, params: Any) -> tuple[jax.Array, Any]:
+    """`x` and the pytree of parameters, as the layer's `promote_dtype` casts them.
+
+    Without one, `x` gets the dtype that Flax would compute in. The kernels take wider parameters
+    as they are, so those are not rounded.
+    """
+    leaves, structure = jax.tree.flatten(params)
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.asarray(
-            x, dtypes.canonicalize_dtype(x, *jax.tree.leaves(parameters), dtype=dtype)
-        )
+        if layer.promote_dtype is None:
+            return jnp.asarray(x, dtypes.canonicalize_dtype(x, *leaves, dtype=layer.dtype)), params
+        if isinstance(layer, linen.Module):
+            promoted, *leaves = layer.promote_dtype(x, *leaves, dtype=layer.dtype)
+        else:
+            promoted, *leaves = layer.promote_dtype((x, *leaves), dtype=layer.dtype)
+    return jnp.asarray(promoted), jax.tree.unflatten(structure, leaves)
 
 
-def drop(layer: Any, x: Any, deterministic: bool, next_key: Callable[[], jax.Array]) -> jax.Array:
+class DropoutConfig(Protocol):
+    rate: float
+    broadcast_dims: Sequence[int]
+    mode: Mode
+    implementation: Implementation
+
+
+def drop(
+    layer: DropoutConfig, x: Any, deterministic: bool, next_key: Callable[[], jax.Array]
+) -> jax.Array:
     """Takes a key exactly when Flax's layer would, so that the other layers' keys stay the same."""
-    options = {"mode": layer.mode, "implementation": layer.implementation}
+    dropout = functools.partial(
+        jax_ops.dropout, rate=layer.rate, mode=layer.mode, implementation=layer.implementation
+    )
     if deterministic or layer.rate == 0:
-        if layer.mode == "upscale_in_train":
-            return x
-        return jax_ops.dropout(None, x, layer.rate, deterministic=True, **options)
+        return x if layer.mode == "upscale_in_train" else dropout(None, x, deterministic=True)
     if layer.rate == 1:
         return jnp.zeros_like(x)
-    return jax_ops.dropout(
-        next_key(), x, layer.rate, axis=_varying(layer.broadcast_dims, x), **options
-    )
+    return dropout(next_key(), x, axis=_varying(layer.broadcast_dims, x))
 
 
 def _varying(broadcast_dims: Sequence[int], x: ArrayLike) -> list[int]:
@@ -71,20 +100,42 @@ def resblock_shapes(
     return layers
 
 
-def group_norm_silu(layer: Any, x: ArrayLike, params: Any, shift: ArrayLike | None) -> jax.Array:
-    options = options_of(layer, "num_groups", "epsilon", "implementation")
+class NormConfig(Promoting, Protocol):
+    num_groups: int
+    epsilon: float
+    implementation: Implementation
+
+
+class ResBlockConfig(NormConfig, Protocol):
+    precision: jax.lax.PrecisionLike
+
+
+def group_norm_silu(
+    layer: NormConfig, x: ArrayLike, params: Any, shift: ArrayLike | None
+) -> jax.Array:
+    x, params = promote(layer, x, params)
     return jax_ops.group_norm_silu(
-        promote(x, params, layer.dtype), **params, shift=shift, **options
+        x,
+        params["scale"],
+        params["bias"],
+        num_groups=layer.num_groups,
+        epsilon=layer.epsilon,
+        shift=shift,
+        implementation=layer.implementation,
     )
 
 
-def resblock(layer: Any, x: ArrayLike, params: Any, temb: ArrayLike | None) -> jax.Array:
-    options = options_of(layer, "num_groups", "epsilon", "precision", "implementation")
-    return jax_ops.resblock(promote(x, params, layer.dtype), params, temb, **options)
-
-
-def options_of(layer: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(layer, name) for name in names}
+def resblock(layer: ResBlockConfig, x: ArrayLike, params: Any, temb: ArrayLike | None) -> jax.Array:
+    x, params = promote(layer, x, params)
+    return jax_ops.resblock(
+        x,
+        params,
+        temb,
+        epsilon=layer.epsilon,
+        num_groups=layer.num_groups,
+        precision=layer.precision,
+        implementation=layer.implementation,
+    )
 
 
 def channels_of(layer: str, name: str, array: ArrayLike) -> int:

@@ -1,15 +1,15 @@
 """The octree layers, as functions of their variables."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import Checks, wide_dtype
+from jax_ops._checks import Checks, Implementation, wide_dtype
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
 from jax_ops._row_moves import gather
@@ -24,7 +24,33 @@ Variables = Mapping[str, jax.Array]
 lecun_normal_transposed = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
 
 
-def conv_shapes(layer: Any, in_features: int) -> common.Shapes:
+class ConvConfig(common.Promoting, Protocol):
+    _transposed: ClassVar[bool]
+    out_features: int
+    stride: int
+    nonempty: bool
+    use_bias: bool
+    groups: int
+    precision: jax.lax.PrecisionLike
+    implementation: Implementation
+
+    @property
+    def kernel_size(self) -> int | Sequence[int]: ...
+
+
+class BatchNormConfig(common.Promoting, Protocol):
+    momentum: float
+    epsilon: float
+    axis_name: Hashable | None
+
+
+class GroupNormConfig(common.Promoting, Protocol):
+    num_groups: int
+    nonempty: bool
+    epsilon: float
+
+
+def conv_shapes(layer: ConvConfig, in_features: int) -> common.Shapes:
     check = Checks(type(layer).__name__)
     first = check.integer("in_features", in_features, 1)
     last = check.integer("out_features", layer.out_features, 1)
@@ -36,22 +62,38 @@ def conv_shapes(layer: Any, in_features: int) -> common.Shapes:
     return {"kernel": kernel, "bias": (last,)} if layer.use_bias else {"kernel": kernel}
 
 
-def convolve(layer: Any, x: ArrayLike, params: Variables, octree: Octree, depth: int) -> jax.Array:
-    x = common.promote(x, params, layer.dtype)
-    names = "kernel_size", "stride", "nonempty", "groups", "precision", "implementation"
-    options = common.options_of(layer, *names)
+def convolve(
+    layer: ConvConfig, x: ArrayLike, params: Variables, octree: Octree, depth: int
+) -> jax.Array:
+    x, params = common.promote(layer, x, params)
     op = octree_deconv if layer._transposed else octree_conv
     return op(
-        x, params["kernel"].astype(x.dtype), octree, depth, bias=params.get("bias"), **options
+        x,
+        params["kernel"].astype(x.dtype),
+        octree,
+        depth,
+        kernel_size=layer.kernel_size,
+        stride=layer.stride,
+        nonempty=layer.nonempty,
+        bias=params.get("bias"),
+        groups=layer.groups,
+        precision=layer.precision,
+        implementation=layer.implementation,
     )
 
 
 def batch_norm(
-    layer: Any, x: ArrayLike, mask: ArrayLike, params: Variables, running: Variables, train: bool
+    layer: BatchNormConfig,
+    x: ArrayLike,
+    mask: ArrayLike,
+    params: Variables,
+    running: Variables,
+    train: bool,
 ) -> tuple[jax.Array, Variables]:
     """The result, and the running statistics after this call."""
     check = Checks("OctreeBatchNorm")
-    x, mask = common.promote(check.floats("x", x), params, layer.dtype), check.array("mask", mask)
+    x, params = common.promote(layer, check.floats("x", x), params)
+    mask = check.array("mask", mask)
     check.shape("x", x, *(x.shape[:-1] or ["rows"]), len(params["scale"]))
     check.shape("mask", mask, *x.shape[:-1], why=f"for x {x.shape}")
     if mask.dtype != bool:
@@ -91,19 +133,17 @@ def _update_running(running: Variables, batch: Variables, count: Any, momentum: 
 
 
 def group_norm(
-    layer: Any, x: ArrayLike, params: Variables, octree: Octree, depth: int
+    layer: GroupNormConfig, x: ArrayLike, params: Variables, octree: Octree, depth: int
 ) -> jax.Array:
     check = Checks("OctreeGroupNorm")
     x, place = parse_features(check, x, octree, depth, layer.nonempty)
     check.shape("x", x, "rows", len(params["scale"]))
     groups = parse_groups(check, layer.num_groups, x.shape[1])
     options = place, groups, check.positive("epsilon", layer.epsilon)
-    return _group_norm(
-        common.promote(x, params, layer.dtype), dict(params), octree, options=options
-    )
+    return _group_norm(*common.promote(layer, x, dict(params)), octree, options=options)
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _group_norm(
     x: jax.Array, params: Variables, octree: Octree, options: tuple[Place, int, float]
 ) -> jax.Array:

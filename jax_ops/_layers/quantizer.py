@@ -8,22 +8,36 @@ which Linen forbids and `jax.grad` would lose, and the gradient is still the pap
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops._checks import Checks
-from jax_ops._ffi.unpromised import varying_axes
-from jax_ops._layers.common import options_of
-from jax_ops._lsq import CONVENTIONS, lsq, lsq_init
+from jax_ops._checks import Checks, Implementation
+from jax_ops._layers import common
+from jax_ops._lsq import CONVENTIONS, Convention, lsq, lsq_init
+from jax_ops._unpromised import varying_axes
+from jax_ops._xla_tricks import straight_through
 
 Variables = Mapping[str, jax.Array]
 
 # What `lsq_init` gives for zeros. A statistic that is no larger has not been set.
 _LEAST_STEP = 1e-8
 _check = Checks("LSQ")
+
+
+class LsqConfig(Protocol):
+    """What an NNX or a Linen `LSQ` holds."""
+
+    bits: int
+    signed: bool
+    axis: int | None
+    learn_zero_point: bool
+    example_rank: int | None
+    axis_name: Hashable | None
+    convention: Convention
+    implementation: Implementation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +48,24 @@ class Quantizer:
     learn_zero_point: bool
     example_rank: int | None
     axis_name: Hashable | None
-    convention: str
-    implementation: str
+    convention: Convention
+    implementation: Implementation
 
     @classmethod
-    def of(cls, layer: Any) -> "Quantizer":
-        return cls(*(getattr(layer, field.name) for field in dataclasses.fields(cls)))
+    def of(cls, layer: LsqConfig) -> "Quantizer":
+        return cls(
+            layer.bits,
+            layer.signed,
+            layer.axis,
+            layer.learn_zero_point,
+            layer.example_rank,
+            layer.axis_name,
+            layer.convention,
+            layer.implementation,
+        )
 
     def __post_init__(self) -> None:
-        _check.integer("bits", self.bits, 1 + _check.flag("signed", self.signed), 24)
+        _check.integer("bits", self.bits, 2 if _check.flag("signed", self.signed) else 1, 24)
         _check.flag("learn_zero_point", self.learn_zero_point)
         _check.choice("convention", self.convention, CONVENTIONS)
         _check.implementation(self.implementation)
@@ -59,18 +82,17 @@ class Quantizer:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of the parameters. Each has a statistic, with "initial_" in front."""
-        return ("scale", "zero_point")[: 1 + self.learn_zero_point]
+        """The parameters' names. Each has a statistic, with "initial_" in front."""
+        return ("scale", "zero_point") if self.learn_zero_point else ("scale",)
 
     def shape_for(self, x: ArrayLike) -> tuple[int, ...]:
-        """Of each variable."""
+        """The shape of each variable, for this input."""
         shape = jnp.shape(x)
         return () if self.axis is None else (shape[_check.axis("axis", self.axis, shape)],)
 
     def is_set(self, initial: Variables) -> jax.Array:
-        return (
-            initial["scale"].astype(jnp.float32) > 1.01 * _LEAST_STEP
-        )  # Rounding may have moved it.
+        # The margin is for a statistic that a cast to half precision has rounded up.
+        return initial["scale"].astype(jnp.float32) > 1.01 * _LEAST_STEP
 
     def observe(self, x: ArrayLike, initial: Variables) -> Variables:
         """The statistics, with those of `x` where none are set."""
@@ -116,11 +138,12 @@ class Quantizer:
             name: jnp.float32(initial[name]) + jnp.float32(learned[name]) for name in self.names
         }
         size = jnp.where(total["scale"] < 0, -total["scale"], total["scale"])
-        step = _with_slope_of(size, jnp.maximum(size, _LEAST_STEP))
+        step = straight_through(jnp.maximum(size, _LEAST_STEP), slope_of=size)
         if not self.learn_zero_point:
             return step, jnp.zeros_like(step)
         zero = total["zero_point"]
-        return step, _with_slope_of(zero, jnp.clip(jnp.round(zero), self.qmin, self.qmax))
+        code = jnp.clip(jnp.round(zero), self.qmin, self.qmax)
+        return step, straight_through(code, slope_of=zero)
 
     def __call__(self, x: ArrayLike, initial: Variables, learned: Variables) -> jax.Array:
         shape = jnp.shape(x)
@@ -142,10 +165,6 @@ class Quantizer:
         )
 
 
-def _with_slope_of(path: jax.Array, value: jax.Array) -> jax.Array:
-    return jax.lax.stop_gradient(value) + (path - jax.lax.stop_gradient(path))
-
-
 def _sharded_as(model: jax.Array, value: jax.Array) -> jax.Array:
     sharding = jax.typeof(value).sharding
     if not sharding.mesh.explicit_axes:
@@ -159,15 +178,43 @@ def _axes_sharing(x: ArrayLike, variable: jax.Array) -> tuple[Any, ...]:
     return tuple(sorted(of_x - of_variable, key=str))
 
 
-def for_weights(layer: Any) -> dict[str, Any]:
-    """The options of a quantised layer's LSQ for its kernel."""
+def cast_input(layer: common.Promoting, x: ArrayLike) -> ArrayLike:
+    """The steps stay in float32, so only the input is cast, and only if the layer says so."""
+    if layer.dtype is None and layer.promote_dtype is None:
+        return x
+    return common.promote(layer, x, ())[0]
+
+
+class QuantizedConfig(Protocol):
+    """What a quantised linear layer or convolution adds to Flax's."""
+
+    weight_bits: int
+    input_bits: int | None
+    per_channel: bool
+    axis_name: Hashable | None
+    convention: Convention
+    implementation: Implementation
+
+
+def for_weights(layer: QuantizedConfig) -> dict[str, Any]:
+    """The arguments of the `LSQ` for a quantised layer's kernel."""
     per_channel = Checks(type(layer).__qualname__).flag("per_channel", layer.per_channel)
-    options = options_of(layer, "convention", "implementation")
-    return {"bits": layer.weight_bits, "axis": -1 if per_channel else None, **options}
+    return {
+        "bits": layer.weight_bits,
+        "axis": -1 if per_channel else None,
+        "convention": layer.convention,
+        "implementation": layer.implementation,
+    }
 
 
-def for_inputs(layer: Any, example_rank: int) -> dict[str, Any]:
+def for_inputs(layer: QuantizedConfig, example_rank: int) -> dict[str, Any]:
     """Likewise for its input. The zero point fits the grid to inputs of one sign or of both."""
-    options = options_of(layer, "axis_name", "convention", "implementation")
-    grid = {"bits": layer.input_bits, "signed": False, "learn_zero_point": True}
-    return {**grid, "example_rank": example_rank, **options}
+    return {
+        "bits": layer.input_bits,
+        "signed": False,
+        "learn_zero_point": True,
+        "example_rank": example_rank,
+        "axis_name": layer.axis_name,
+        "convention": layer.convention,
+        "implementation": layer.implementation,
+    }

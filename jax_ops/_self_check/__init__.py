@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_ops._checks import Implementation
 from jax_ops._ffi.backends import BACKENDS
 
 # Of the largest value. Plain JAX's own float32 sums are the larger part of the difference.
@@ -73,7 +74,9 @@ def _report(trial: Trial, platform: str, device: jax.Device) -> bool:
     return passed
 
 
-def prepare(trial: Trial, implementation: str, device: jax.Device) -> Callable[[], list[jax.Array]]:
+def prepare(
+    trial: Trial, implementation: Implementation, device: jax.Device
+) -> Callable[[], list[jax.Array]]:
     """A compiled function that gives the result and the gradients."""
     op = functools.partial(trial.op, implementation=implementation)
     shape = jax.eval_shape(op, *trial.parameters, *trial.constants).shape

@@ -2,11 +2,12 @@ import jax
 import numpy as np
 
 from jax_ops import dropout
+from jax_ops._checks import Implementation
 from jax_ops._self_check import Trial
 
 
 def trial(rng: np.random.Generator) -> Trial:
-    def op(x: jax.Array, key: jax.Array, implementation: str = "auto") -> jax.Array:
+    def op(x: jax.Array, key: jax.Array, implementation: Implementation = "auto") -> jax.Array:
         return dropout(key, x, 0.1, implementation=implementation)
 
     key = rng.integers(2**32, size=2, dtype=np.uint32)

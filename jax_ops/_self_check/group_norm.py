@@ -2,11 +2,12 @@ import jax
 import numpy as np
 
 from jax_ops import group_norm_silu
+from jax_ops._checks import Implementation
 from jax_ops._self_check import Trial
 
 
 def trial(rng: np.random.Generator) -> Trial:
-    def op(*arrays: jax.Array, implementation: str = "auto") -> jax.Array:
+    def op(*arrays: jax.Array, implementation: Implementation = "auto") -> jax.Array:
         x, scale, bias, shift = arrays
         return group_norm_silu(x, scale, bias, shift=shift, implementation=implementation)
 

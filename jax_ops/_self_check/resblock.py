@@ -2,11 +2,12 @@ import jax
 import numpy as np
 
 from jax_ops import resblock
+from jax_ops._checks import Implementation
 from jax_ops._self_check import Trial
 
 
 def trial(rng: np.random.Generator) -> Trial:
-    def op(*arrays: jax.Array, implementation: str = "auto") -> jax.Array:
+    def op(*arrays: jax.Array, implementation: Implementation = "auto") -> jax.Array:
         x, kernel, scale, bias = arrays
         norm, conv = {"scale": scale, "bias": bias}, {"kernel": kernel / 24, "bias": bias}
         params = {"norm1": norm, "conv1": conv, "norm2": norm, "conv2": conv}

@@ -8,34 +8,83 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_ops
+from jax_ops._checks import Implementation
+from jax_ops._dropout import Mode
 from jax_ops._layers import common
-from jax_ops._layers.common import Initializer
+from jax_ops._layers.common import Initializer, PromoteDtype
+from jax_ops._prroi import Layout
 from jax_ops.linen._parameters import Parameters, declare
 
 
 class PrRoIPool(nn.Module):
-    """`jax_ops.prroi_pool` as a layer, without parameters."""
+    """Averages a feature map exactly over the bins of each box: `jax_ops.prroi_pool` as a layer.
+
+    Attributes:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scale: A factor from the boxes' units to pixels.
+        layout: "NHWC" or "NCHW", for the input and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+    """
 
     output_size: int | Sequence[int]
     spatial_scale: float = 1.0
-    layout: str = "NHWC"
-    implementation: str = "auto"
+    layout: Layout = "NHWC"
+    implementation: Implementation = "auto"
 
     def __call__(self, x: ArrayLike, rois: ArrayLike) -> jax.Array:
-        options = common.options_of(self, "spatial_scale", "layout", "implementation")
-        return jax_ops.prroi_pool(x, rois, self.output_size, **options)
+        """Pools each box.
+
+        Args:
+            x: `(N, H, W, C)` images, or one `(H, W, C)` image.
+            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
+                `(R, 4)`.
+
+        Returns:
+            `(*rois.shape[:-1], ph, pw, C)`.
+        """
+        return jax_ops.prroi_pool(
+            x,
+            rois,
+            self.output_size,
+            self.spatial_scale,
+            layout=self.layout,
+            implementation=self.implementation,
+        )
 
 
 class Dropout(nn.Dropout):
-    """Flax's `Dropout` on `jax_ops.dropout`. It uses the same keys, and draws other masks."""
+    """Sets random elements to zero: Flax's `Dropout` on `jax_ops.dropout`.
 
-    mode: str = "upscale_in_train"
-    implementation: str = "auto"
+    It uses the same keys as Flax's, draws other masks, and saves none for the gradient.
+
+    Attributes:
+        rate: The probability of dropping, in [0, 1].
+        broadcast_dims: The axes along which the mask is constant.
+        deterministic: True in evaluation, where nothing is dropped. None leaves it to the call.
+        rng_collection: The name of the stream of keys.
+        mode: "upscale_in_train" divides kept elements by `1 - rate`. "downscale_in_infer"
+            leaves them, and multiplies by `1 - rate` in evaluation.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+    """
+
+    mode: Mode = "upscale_in_train"
+    implementation: Implementation = "auto"
 
     @nn.compact
     def __call__(
         self, inputs: ArrayLike, deterministic: bool | None = None, rng: jax.Array | None = None
     ) -> jax.Array:
+        """Drops elements, in training.
+
+        Args:
+            inputs: A floating-point array of any shape.
+            deterministic: Give it here or to the layer, not both.
+            rng: A key, in place of one from `make_rng`.
+
+        Returns:
+            An array in the shape of `inputs`.
+        """
+
         def next_key() -> jax.Array:
             return self.make_rng(self.rng_collection) if rng is None else rng
 
@@ -44,7 +93,22 @@ class Dropout(nn.Dropout):
 
 
 class GroupNormSiLU(nn.Module):
-    """`jax_ops.group_norm_silu` with the parameters of Flax's `GroupNorm`, `scale` and `bias`."""
+    """`silu(group_norm(x + shift) * scale + bias)`: `jax_ops.group_norm_silu` as a layer.
+
+    Its parameters are those of Flax's `GroupNorm`: `scale` and `bias`, each `(C,)`.
+
+    Attributes:
+        num_groups: The number of groups of adjacent channels. It must divide the channels.
+        epsilon: Added to the variance.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        scale_init: The initialiser of `scale`.
+        bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+    """
 
     num_groups: int = 32
     epsilon: float = 1e-5
@@ -52,18 +116,50 @@ class GroupNormSiLU(nn.Module):
     param_dtype: DTypeLike = jnp.float32
     scale_init: Initializer = common.ones
     bias_init: Initializer = common.zeros
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
+    promote_dtype: PromoteDtype | None = None
 
     @nn.compact
     def __call__(self, x: ArrayLike, shift: ArrayLike | None = None) -> jax.Array:
+        """Normalises each sample, and applies SiLU.
+
+        Args:
+            x: `(N, *spatial, C)`.
+            shift: `(N, C)`, added at every position first.
+
+        Returns:
+            An array in the shape of `x`.
+        """
         params = declare(self, common.norm_shapes(common.channels_of("GroupNormSiLU", "x", x)))
         return common.group_norm_silu(self, x, params, shift)
 
 
 class ResBlock(nn.Module):
-    """`jax_ops.resblock` with its `params`. The kernels are 3x3, and the shortcut's is 1x1.
+    """diffusers' `ResnetBlock2D`: `jax_ops.resblock` with its `params`.
 
-    It has a time projection if `init` is given a `temb`.
+    It applies GroupNorm, SiLU and a 3x3 convolution twice, and adds its input, through a 1x1
+    convolution if the widths differ. A time embedding is added after the first convolution.
+
+    Attributes:
+        out_features: The channels of the result.
+        epsilon: Of both norms. Stable Diffusion's UNet uses 1e-5, and its VAE 1e-6.
+        num_groups: Of both norms.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        precision: Of the convolutions, as in `jax.lax`.
+        kernel_init: The initialiser of the convolutions' kernels.
+        time_kernel_init: The initialiser of the time projection's kernel.
+        scale_init: The initialiser of `scale`.
+        bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+
+    Examples:
+        >>> block, x = jax_ops.linen.ResBlock(64, epsilon=1e-5), jnp.ones((2, 4, 4, 32))
+        >>> block.apply(block.init(jax.random.key(0), x), x).shape
+        (2, 4, 4, 64)
     """
 
     out_features: int
@@ -76,10 +172,20 @@ class ResBlock(nn.Module):
     time_kernel_init: Initializer = common.lecun_normal
     scale_init: Initializer = common.ones
     bias_init: Initializer = common.zeros
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
+    promote_dtype: PromoteDtype | None = None
 
     @nn.compact
     def __call__(self, x: ArrayLike, temb: ArrayLike | None = None) -> jax.Array:
+        """Applies the block.
+
+        Args:
+            x: `(N, H, W, in_features)`.
+            temb: `(N, T)`, the time embedding. The block has a projection if `init` is given one.
+
+        Returns:
+            `(N, H, W, out_features)`.
+        """
         first = common.channels_of("ResBlock", "x", x)
         time = None if temb is None else common.channels_of("ResBlock", "temb", temb)
         layers = common.resblock_shapes(first, self.out_features, time, self.num_groups)

@@ -8,14 +8,30 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ops._checks import Implementation
 from jax_ops._layers import common, quantizer
+from jax_ops._lsq import Convention
 
 
 class LSQ(nn.Module):
-    """Quantises to `bits` with a learned step. The arguments are those of `jax_ops.nnx.LSQ`.
+    """Quantises to `bits` with a learned step: `jax_ops.lsq` with its parameters.
 
     The step starts from the first batch that is applied with "batch_stats" mutable. `init` does not
     set it, since that often gets dummy data.
+
+    Attributes:
+        bits: At most 24.
+        signed: Whether the codes are centred on 0, or start there.
+        axis: For a step in each channel along it. None gives one step.
+        learn_zero_point: Also learns the code of zero, which is always a whole number.
+        example_rank: How many last axes make one example. The step's gradient is scaled by the
+            number of its elements in one; with None, by that in the whole array.
+        axis_name: A mapped axis whose members share the step.
+        dtype: The dtype to which the input is cast. None leaves it.
+        param_dtype: The dtype of the parameters.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input to `dtype`, as in Flax.
     """
 
     bits: int
@@ -26,12 +42,21 @@ class LSQ(nn.Module):
     axis_name: Hashable | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    convention: str = "lsq"
-    implementation: str = "auto"
+    convention: Convention = "lsq"
+    implementation: Implementation = "auto"
+    promote_dtype: common.PromoteDtype | None = None
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = x if self.dtype is None else jnp.asarray(x, self.dtype)
+        """Rounds `x` to the grid.
+
+        Args:
+            x: A floating-point array.
+
+        Returns:
+            An array in the shape of `x`.
+        """
+        x = quantizer.cast_input(self, x)
         own = quantizer.Quantizer.of(self)
         shape, learned, stored = own.shape_for(x), {}, {}
         for name in own.names:
@@ -51,8 +76,8 @@ class _Quantized(nn.Module, kw_only=True):  # type: ignore[call-arg]
     input_bits: int | None = None
     per_channel: bool = True
     axis_name: Hashable | None = None
-    convention: str = "lsq"
-    implementation: str = "auto"
+    convention: Convention = "lsq"
+    implementation: Implementation = "auto"
 
     @nn.nowrap
     def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -69,18 +94,48 @@ class _Quantized(nn.Module, kw_only=True):  # type: ignore[call-arg]
 
 
 class QuantDense(_Quantized, nn.Dense):
-    """`nn.Dense` with the further keywords of `jax_ops.nnx.QuantLinear`."""
+    """`nn.Dense` with LSQ on its kernel and input. It takes these keywords beside Flax's.
+
+    Attributes:
+        weight_bits: The bits of the kernel's codes, which are signed.
+        input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
+            leaves the input as it is.
+        per_channel: Whether the kernel has a step for each output channel.
+        axis_name: A mapped axis whose members share the input's step.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+    """
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Applies the float layer to the quantised input, with the quantised kernel.
+
+        Args:
+            inputs: As for the float layer, with features last.
+        """
         return super().__call__(self._quantize_input(inputs, 1))
 
 
 class QuantConv(_Quantized, nn.Conv):
-    """`nn.Conv` with the further keywords of `jax_ops.nnx.QuantLinear`."""
+    """`nn.Conv` with LSQ on its kernel and input. It takes these keywords beside Flax's.
+
+    Attributes:
+        weight_bits: The bits of the kernel's codes, which are signed.
+        input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
+            leaves the input as it is.
+        per_channel: Whether the kernel has a step for each output channel.
+        axis_name: A mapped axis whose members share the input's step.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+    """
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Applies the float layer to the quantised input, with the quantised kernel.
+
+        Args:
+            inputs: As for the float layer, with features last.
+        """
         spatial_rank = 1 if isinstance(self.kernel_size, int) else len(self.kernel_size)
         return super().__call__(self._quantize_input(inputs, spatial_rank + 1))
 

@@ -8,36 +8,82 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_ops
-from jax_ops._checks import Checks
-from jax_ops._dropout import MODES
+from jax_ops._checks import Checks, Implementation
+from jax_ops._dropout import MODES, Mode
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
-from jax_ops._layers.common import Initializer
-from jax_ops.nnx._parameters import Parameters, add_parameters, read_parameters
+from jax_ops._layers.common import Initializer, PromoteDtype
+from jax_ops._prroi import Layout
+from jax_ops.nnx._parameters import Metadata, Parameters, add_parameters, read_parameters
 
 
 class PrRoIPool(nnx.Module):
-    """`jax_ops.prroi_pool` as a layer, without parameters."""
+    """Averages a feature map exactly over the bins of each box: `jax_ops.prroi_pool` as a layer.
+
+    Args:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scale: A factor from the boxes' units to pixels.
+        layout: "NHWC" or "NCHW", for the input and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Examples:
+        >>> jax_ops.nnx.PrRoIPool(7)(jnp.ones((32, 32, 8)), jnp.array([[2, 4, 20, 17.5]])).shape
+        (1, 7, 7, 8)
+    """
 
     def __init__(
         self,
         output_size: int | Sequence[int],
         spatial_scale: float = 1.0,
         *,
-        layout: str = "NHWC",
-        implementation: str = "auto",
+        layout: Layout = "NHWC",
+        implementation: Implementation = "auto",
     ) -> None:
         self.output_size = Checks("PrRoIPool").integers("output_size", output_size, 2, 1)
         self.spatial_scale, self.layout = spatial_scale, layout
         self.implementation = implementation
 
     def __call__(self, x: ArrayLike, rois: ArrayLike) -> jax.Array:
-        options = {"layout": self.layout, "implementation": self.implementation}
-        return jax_ops.prroi_pool(x, rois, self.output_size, self.spatial_scale, **options)
+        """Pools each box.
+
+        Args:
+            x: `(N, H, W, C)` images, or one `(H, W, C)` image.
+            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
+                `(R, 4)`.
+
+        Returns:
+            `(*rois.shape[:-1], ph, pw, C)`.
+        """
+        return jax_ops.prroi_pool(
+            x,
+            rois,
+            self.output_size,
+            self.spatial_scale,
+            layout=self.layout,
+            implementation=self.implementation,
+        )
 
 
 class Dropout(nnx.Dropout):
-    """Flax's `Dropout` on `jax_ops.dropout`. It uses the same keys, and draws other masks."""
+    """Sets random elements to zero: Flax's `Dropout` on `jax_ops.dropout`.
+
+    It uses the same keys as Flax's, draws other masks, and saves none for the gradient.
+
+    Args:
+        rate: The probability of dropping, in [0, 1].
+        broadcast_dims: The axes along which the mask is constant.
+        deterministic: True in evaluation, where nothing is dropped. None leaves it to the call.
+        rng_collection: The name of the stream of keys.
+        rngs: The keys, unless the call gives them.
+        mode: "upscale_in_train" divides kept elements by `1 - rate`. "downscale_in_infer"
+            leaves them, and multiplies by `1 - rate` in evaluation.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Examples:
+        >>> layer = jax_ops.nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        >>> sorted(set(layer(jnp.ones(100)).tolist()))
+        [0.0, 2.0]
+    """
 
     def __init__(
         self,
@@ -47,8 +93,8 @@ class Dropout(nnx.Dropout):
         deterministic: bool | None = False,
         rng_collection: str = "dropout",
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-        mode: str = "upscale_in_train",
-        implementation: str = "auto",
+        mode: Mode = "upscale_in_train",
+        implementation: Implementation = "auto",
     ) -> None:
         super().__init__(
             rate,
@@ -57,7 +103,7 @@ class Dropout(nnx.Dropout):
             rng_collection=rng_collection,
             rngs=rngs,
         )
-        self.mode = Checks("Dropout").choice("mode", mode, MODES)
+        self.mode: Mode = Checks("Dropout").choice("mode", mode, MODES)
         self.implementation = implementation
 
     def __call__(
@@ -67,6 +113,16 @@ class Dropout(nnx.Dropout):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
     ) -> jax.Array:
+        """Drops elements, in training.
+
+        Args:
+            inputs: A floating-point array of any shape.
+            deterministic: Overrides the layer's.
+            rngs: Keys, or one key, in place of the layer's.
+
+        Returns:
+            An array in the shape of `inputs`.
+        """
         check, where = Checks("Dropout"), "be given to the layer or to the call"
         deterministic = self.deterministic if deterministic is None else deterministic
         if deterministic is None:
@@ -83,7 +139,30 @@ class Dropout(nnx.Dropout):
 
 
 class GroupNormSiLU(nnx.Module):
-    """`jax_ops.group_norm_silu` with the parameters of Flax's `GroupNorm`, `scale` and `bias`."""
+    """`silu(group_norm(x + shift) * scale + bias)`: `jax_ops.group_norm_silu` as a layer.
+
+    Its parameters are those of Flax's `GroupNorm`: `scale` and `bias`, each `(C,)`.
+
+    Args:
+        num_features: The channels of the input.
+        num_groups: The number of groups of adjacent channels. It must divide the channels.
+        epsilon: Added to the variance.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        scale_init: The initialiser of `scale`.
+        bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+        rngs: The keys for the initialisers, if they are random.
+        scale_metadata: Keywords for the `nnx.Param` of `scale`, such as its sharding.
+        bias_metadata: Keywords for the `nnx.Param` of `bias`.
+
+    Examples:
+        >>> jax_ops.nnx.GroupNormSiLU(64)(jnp.ones((2, 8, 8, 64))).shape
+        (2, 8, 8, 64)
+    """
 
     def __init__(
         self,
@@ -95,22 +174,70 @@ class GroupNormSiLU(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         scale_init: Initializer = common.ones,
         bias_init: Initializer = common.zeros,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs | None = None,
+        scale_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
     ) -> None:
         check = Checks("GroupNormSiLU")
         self.num_features = check.integer("num_features", num_features, 1)
         self.num_groups = parse_groups(check, num_groups, num_features)
         self.epsilon, self.dtype, self.implementation = epsilon, dtype, implementation
+        self.promote_dtype = promote_dtype
         initializers = {"scale": scale_init, "bias": bias_init}
-        add_parameters(self, common.norm_shapes(num_features), initializers, param_dtype, rngs)
+        metadata = {"scale": scale_metadata, "bias": bias_metadata}
+        shapes = common.norm_shapes(num_features)
+        add_parameters(self, shapes, initializers, metadata, param_dtype, rngs)
 
     def __call__(self, x: ArrayLike, shift: ArrayLike | None = None) -> jax.Array:
+        """Normalises each sample, and applies SiLU.
+
+        Args:
+            x: `(N, *spatial, C)`.
+            shift: `(N, C)`, added at every position first.
+
+        Returns:
+            An array in the shape of `x`.
+        """
         return common.group_norm_silu(self, x, read_parameters(self), shift)
 
 
 class ResBlock(nnx.Module):
-    """`jax_ops.resblock` with its `params`. The kernels are 3x3, and the shortcut's is 1x1."""
+    """diffusers' `ResnetBlock2D`: `jax_ops.resblock` with its `params`.
+
+    It applies GroupNorm, SiLU and a 3x3 convolution twice, and adds its input, through a 1x1
+    convolution if the widths differ. A time embedding is added after the first convolution.
+
+    Args:
+        in_features: The channels of the input.
+        out_features: The channels of the result.
+        epsilon: Of both norms. Stable Diffusion's UNet uses 1e-5, and its VAE 1e-6.
+        temb_features: The width of the time embedding, or None for a block without one.
+        num_groups: Of both norms.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        precision: Of the convolutions, as in `jax.lax`.
+        kernel_init: The initialiser of the convolutions' kernels.
+        time_kernel_init: The initialiser of the time projection's kernel.
+        scale_init: The initialiser of `scale`.
+        bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+        rngs: The keys for the initialisers.
+        kernel_metadata: Keywords for the `nnx.Param` of each convolution's kernel, such as its
+            sharding.
+        time_kernel_metadata: The same for the time projection's.
+        scale_metadata: The same for each norm's `scale`.
+        bias_metadata: The same for each `bias`.
+
+    Examples:
+        >>> block = jax_ops.nnx.ResBlock(32, 64, epsilon=1e-5, temb_features=8, rngs=nnx.Rngs(0))
+        >>> block(jnp.ones((2, 4, 4, 32)), jnp.ones((2, 8))).shape
+        (2, 4, 4, 64)
+    """
 
     def __init__(
         self,
@@ -127,19 +254,41 @@ class ResBlock(nnx.Module):
         time_kernel_init: Initializer = common.lecun_normal,
         scale_init: Initializer = common.ones,
         bias_init: Initializer = common.zeros,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs,
+        kernel_metadata: Metadata = None,
+        time_kernel_metadata: Metadata = None,
+        scale_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.temb_features, self.num_groups, self.epsilon = temb_features, num_groups, epsilon
         self.dtype, self.precision, self.implementation = dtype, precision, implementation
+        self.promote_dtype = promote_dtype
         layers = common.resblock_shapes(in_features, out_features, temb_features, num_groups)
         for name, shapes in layers.items():
-            kernel = time_kernel_init if name == "time_emb_proj" else kernel_init
-            initializers = {"kernel": kernel, "scale": scale_init, "bias": bias_init}
-            add_parameters(layer := Parameters(), shapes, initializers, param_dtype, rngs)
+            initializers = {"kernel": kernel_init, "scale": scale_init, "bias": bias_init}
+            metadata = {"kernel": kernel_metadata, "scale": scale_metadata, "bias": bias_metadata}
+            if name == "time_emb_proj":
+                initializers["kernel"], metadata["kernel"] = time_kernel_init, time_kernel_metadata
+            layer = Parameters()
+            add_parameters(layer, shapes, initializers, metadata, param_dtype, rngs)
             setattr(self, name, layer)
 
     def __call__(self, x: ArrayLike, temb: ArrayLike | None = None) -> jax.Array:
-        params = {k: read_parameters(v) for k, v in vars(self).items() if isinstance(v, Parameters)}
+        """Applies the block.
+
+        Args:
+            x: `(N, H, W, in_features)`.
+            temb: `(N, T)`, the time embedding.
+
+        Returns:
+            `(N, H, W, out_features)`.
+        """
+        params = {
+            name: read_parameters(layer)
+            for name, layer in vars(self).items()
+            if isinstance(layer, Parameters)
+        }
         return common.resblock(self, x, params, temb)

@@ -31,9 +31,18 @@ def quantize_model(
 
     Args:
         model: An NNX module.
-        weight_bits: As in `QuantLinear`, and so are `input_bits`, `per_channel` and `axis_name`.
+        weight_bits: The bits of each kernel's codes.
+        input_bits: The bits of each layer's input. None leaves the inputs as they are.
         skip: Submodules to leave as they are, with all that is in them: each a path such as
             "blocks.0.conv" or `("blocks", 0, "conv")`, or the module itself.
+        per_channel: Whether each kernel has a step for each output channel.
+        axis_name: A mapped axis whose members share the inputs' steps.
+
+    Examples:
+        >>> model = nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(0)))
+        >>> quantized = jax_ops.nnx.quantize_model(model, weight_bits=4)
+        >>> jax_ops.nnx.export_quantized(quantized)["layers.0"]["codes"].dtype
+        dtype('int8')
     """
     check = Checks("quantize_model")
     skipped = {id(inner) for outer in _resolve(check, model, skip) for _, inner in _modules(outer)}
@@ -63,6 +72,9 @@ def export_quantized(model: nnx.Module) -> dict[str, dict[str, np.ndarray]]:
 
     The kernel is `(codes - zero_point) * step`. A layer may also have a float `bias` and, if it
     quantises its input, `input_step`, `input_zero_point` and `input_bits`.
+
+    Args:
+        model: An NNX module with quantised layers, as from `quantize_model`.
     """
     check = Checks("export_quantized")
     _check_model(check, model)
@@ -112,7 +124,7 @@ def _check_layer(check: Checks, path: str, layer: Any, arrays: dict[str, np.ndar
 
 
 def _stacked_axes(layer: Any) -> tuple[int, ...]:
-    """Those of a layer that was made under `nnx.vmap`."""
+    """The leading axes that a layer has if it was made under `nnx.vmap`."""
     return layer.kernel.shape[: -1 - layer._example_rank]
 
 

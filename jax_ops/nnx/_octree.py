@@ -8,16 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._checks import Checks
+from jax_ops._checks import Checks, Implementation
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
 from jax_ops._layers import octree as shared
-from jax_ops._layers.common import Initializer
-from jax_ops.nnx._parameters import add_parameters, read_parameters
+from jax_ops._layers.common import Initializer, PromoteDtype
+from jax_ops.nnx._parameters import Metadata, add_parameters, read_parameters
 from jax_ops.octree import Octree
 
 
 class _Convolution(nnx.Module):
+    kernel: nnx.Param[jax.Array]
+    bias: nnx.Param[jax.Array] | None
     _transposed: ClassVar[bool]
     _torch_names: ClassVar = {"kernel": "weights"}
     _torch_axes: ClassVar = {"kernel": (0, 1, 2)}
@@ -37,37 +39,129 @@ class _Convolution(nnx.Module):
         precision: jax.lax.PrecisionLike = None,
         kernel_init: Initializer | None = None,
         bias_init: Initializer = common.zeros,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs,
+        kernel_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
     ) -> None:
         self.in_features, self.out_features, self.groups = in_features, out_features, groups
         self.kernel_size = Checks(type(self).__name__).integers("kernel_size", kernel_size, 3, 1, 3)
         self.stride, self.nonempty, self.use_bias = stride, nonempty, use_bias
         self.dtype, self.precision, self.implementation = dtype, precision, implementation
+        self.promote_dtype = promote_dtype
         default = shared.lecun_normal_transposed if self._transposed else common.lecun_normal
         initializers = {"kernel": kernel_init or default, "bias": bias_init}
-        add_parameters(self, shared.conv_shapes(self, in_features), initializers, param_dtype, rngs)
+        metadata = {"kernel": kernel_metadata, "bias": bias_metadata}
+        shapes = shared.conv_shapes(self, in_features)
+        add_parameters(self, shapes, initializers, metadata, param_dtype, rngs)
+        if not use_bias:
+            self.bias = nnx.data(None)
 
     def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
+        """Convolves the features of one depth.
+
+        Args:
+            x: `(octree.num_rows(depth, nonempty), C)`.
+            octree: From `build_octree`.
+            depth: The depth of `x`. It is static under `jit`.
+
+        Returns:
+            `(rows, out_features)`, with zeros on padding.
+        """
         return shared.convolve(self, x, read_parameters(self), octree, depth)
 
 
 class OctreeConv(_Convolution):
-    """`jax_ops.octree_conv` with its `kernel`, `(K, in_features / groups, out_features)`."""
+    """A convolution on one depth of an octree: `jax_ops.octree_conv` with its parameters.
+
+    `kernel` is `(K, in_features / groups, out_features)`, where K is the kernel's volume.
+
+    Args:
+        in_features: The channels of the input.
+        out_features: The channels of the result.
+        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        stride: 1, or 2 for a result at `depth - 1`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        use_bias: Whether to add a `bias`, `(out_features,)`.
+        groups: The number of independent convolutions on adjacent channels.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
+        kernel_init: The initialiser of `kernel`. The default is LeCun's normal.
+        bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+        rngs: The keys for the initialisers.
+        kernel_metadata: Keywords for the `nnx.Param` of `kernel`, such as its sharding.
+        bias_metadata: Keywords for the `nnx.Param` of `bias`.
+
+    Examples:
+        >>> tree = jax_ops.build_octree([[0.1, 0.2, 0.3], [0.9, 0.9, 0.9]], depth=3)
+        >>> layer = jax_ops.nnx.OctreeConv(3, 16, nonempty=True, rngs=nnx.Rngs(0))
+        >>> layer(tree.input_features("L", nonempty=True), tree, 3).shape, layer.bias
+        ((2, 16), None)
+    """
 
     _transposed = False
 
 
 class OctreeDeconv(_Convolution):
-    """`jax_ops.octree_deconv` with its `kernel`, `(K, out_features / groups, in_features)`."""
+    """The adjoint of `OctreeConv`: `jax_ops.octree_deconv` with its parameters.
+
+    `kernel` is `(K, out_features / groups, in_features)`, where K is the kernel's volume.
+
+    Args:
+        in_features: The channels of the input.
+        out_features: The channels of the result.
+        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        stride: 1, or 2 for a result at `depth + 1`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        use_bias: Whether to add a `bias`, `(out_features,)`.
+        groups: The number of independent convolutions on adjacent channels.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
+        kernel_init: The initialiser of `kernel`. The default is LeCun's normal.
+        bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+        rngs: The keys for the initialisers.
+        kernel_metadata: Keywords for the `nnx.Param` of `kernel`, such as its sharding.
+        bias_metadata: Keywords for the `nnx.Param` of `bias`.
+    """
 
     _transposed = True
 
 
 class OctreeBatchNorm(nnx.Module):
-    """Flax's `BatchNorm` over the rows where `mask` is True. The others are ignored, and become 0.
+    """Flax's `BatchNorm` over the rows where `mask` is True. The others are ignored, and get 0.
 
-    Over `axis_name`, every real row counts alike, however many each device has.
+    It gives `(x - mean) / sqrt(var + epsilon) * scale + bias`, where each of the four is `(C,)`.
+    The running statistics pass over a channel that is not finite in a batch.
+
+    Args:
+        num_features: The channels of the input.
+        momentum: The share of the running statistics that a batch leaves. It is 1 minus
+            torch's.
+        epsilon: Added to the variance.
+        axis_name: A mapped axis to take the statistics over. Every real row counts alike,
+            however many each member has.
+        use_running_average: True in evaluation, where the stored statistics are used and kept.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        scale_init: The initialiser of `scale`.
+        bias_init: The initialiser of `bias`.
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+        rngs: The keys for the initialisers, if they are random.
+        scale_metadata: Keywords for the `nnx.Param` of `scale`, such as its sharding.
+        bias_metadata: Keywords for the `nnx.Param` of `bias`.
     """
 
     def __init__(
@@ -82,19 +176,35 @@ class OctreeBatchNorm(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         scale_init: Initializer = common.ones,
         bias_init: Initializer = common.zeros,
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs | None = None,
+        scale_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
     ) -> None:
         self.num_features = Checks("OctreeBatchNorm").integer("num_features", num_features, 1)
         self.momentum, self.epsilon, self.axis_name = momentum, epsilon, axis_name
         self.use_running_average, self.dtype = use_running_average, dtype
+        self.promote_dtype = promote_dtype
         initializers = {"scale": scale_init, "bias": bias_init}
-        add_parameters(self, common.norm_shapes(num_features), initializers, param_dtype, rngs)
+        metadata = {"scale": scale_metadata, "bias": bias_metadata}
+        shapes = common.norm_shapes(num_features)
+        add_parameters(self, shapes, initializers, metadata, param_dtype, rngs)
         self.mean = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
         self.var = nnx.BatchStat(jnp.ones(num_features, jnp.float32))
 
     def __call__(
         self, x: ArrayLike, mask: ArrayLike, *, use_running_average: bool | None = None
     ) -> jax.Array:
+        """Normalises the real rows and, in training, updates the running statistics.
+
+        Args:
+            x: `(..., C)`.
+            mask: Bool, in the shape of `x` without its channels, such as `octree.mask(depth)`.
+            use_running_average: For this call.
+
+        Returns:
+            An array in the shape of `x`.
+        """
         frozen = self.use_running_average if use_running_average is None else use_running_average
         running = {"mean": self.mean[...], "var": self.var[...]}
         y, updated = shared.batch_norm(self, x, mask, read_parameters(self), running, not frozen)
@@ -109,7 +219,26 @@ class OctreeBatchNorm(nnx.Module):
 
 
 class OctreeGroupNorm(nnx.Module):
-    """Normalises each group of adjacent channels over the real rows of each cloud."""
+    """Normalises each group of adjacent channels over the real rows of each cloud.
+
+    The result is then multiplied by `scale` and shifted by `bias`, each `(C,)`.
+
+    Args:
+        num_features: The channels of the input.
+        num_groups: The number of groups of adjacent channels. It must divide the channels.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        epsilon: Added to the variance.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        scale_init: The initialiser of `scale`.
+        bias_init: The initialiser of `bias`.
+        promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
+            only the input is cast, since the kernels take wider parameters as they are.
+        rngs: The keys for the initialisers, if they are random.
+        scale_metadata: Keywords for the `nnx.Param` of `scale`, such as its sharding.
+        bias_metadata: Keywords for the `nnx.Param` of `bias`.
+    """
 
     _torch_names: ClassVar = {"scale": "weights"}
     _torch_axes: ClassVar = {"scale": (None, 0), "bias": (None, 0)}
@@ -125,14 +254,30 @@ class OctreeGroupNorm(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         scale_init: Initializer = common.ones,
         bias_init: Initializer = common.zeros,
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs | None = None,
+        scale_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
     ) -> None:
         check = Checks("OctreeGroupNorm")
         self.num_features = check.integer("num_features", num_features, 1)
         self.num_groups = parse_groups(check, num_groups, num_features)
         self.nonempty, self.epsilon, self.dtype = nonempty, epsilon, dtype
+        self.promote_dtype = promote_dtype
         initializers = {"scale": scale_init, "bias": bias_init}
-        add_parameters(self, common.norm_shapes(num_features), initializers, param_dtype, rngs)
+        metadata = {"scale": scale_metadata, "bias": bias_metadata}
+        shapes = common.norm_shapes(num_features)
+        add_parameters(self, shapes, initializers, metadata, param_dtype, rngs)
 
     def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
+        """Normalises each cloud's features.
+
+        Args:
+            x: `(octree.num_rows(depth, nonempty), C)`.
+            octree: From `build_octree`.
+            depth: The depth of `x`. It is static under `jit`.
+
+        Returns:
+            An array in the shape of `x`, with zeros on padding.
+        """
         return shared.group_norm(self, x, read_parameters(self), octree, depth)

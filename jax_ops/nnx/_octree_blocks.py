@@ -7,15 +7,18 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike
+from flax.typing import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jax_ops._checks import Implementation
+from jax_ops._layers.common import PromoteDtype
+from jax_ops._row_moves import gather
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv
 from jax_ops.octree import Octree
-from jax_ops.octree._tree import take_rows
 
 
 def has_points(octree: Octree) -> jax.Array:
-    """For each cloud."""
+    """For each cloud, whether it has any point."""
     children = jnp.asarray(octree.children(octree.full_depth))
     return (children.reshape(octree.batch_size, 8**octree.full_depth) >= 0).any(1)
 
@@ -24,7 +27,7 @@ def counted_rows(octree: Octree, depth: int, nonempty: bool) -> Any:
     """The real rows, but for the nodes of the empty clouds that fill a short batch."""
     if depth > octree.full_depth:
         return octree.mask(depth, nonempty)
-    return take_rows(has_points(octree), octree.batch_id(depth, nonempty), False)
+    return gather(has_points(octree), octree.batch_id(depth, nonempty))
 
 
 class Normed(nnx.Module):
@@ -39,7 +42,8 @@ class Normed(nnx.Module):
 
     def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
         layer = self.layer
-        after = depth + (layer.stride - 1) * (1 if layer._transposed else -1)
+        step = 1 if layer.stride == 2 else 0
+        after = depth + step if layer._transposed else depth - step
         return self.norm(layer(x, octree, depth), counted_rows(octree, after, layer.nonempty))
 
 
@@ -56,21 +60,32 @@ class Parts:
     momentum: float
     epsilon: float
     axis_name: Hashable | None
-    precision: Any
-    implementation: str
-    common: dict[str, Any]  # dtype, param_dtype and rngs.
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    precision: PrecisionLike
+    implementation: Implementation
+    promote_dtype: PromoteDtype | None
+    rngs: nnx.Rngs
 
     def conv(
         self, first: int, last: int, size: int = 3, stride: int = 1, transposed: bool = False
     ) -> Normed:
-        options = {name: vars(self)[name] for name in ("nonempty", "precision", "implementation")}
-        cls, name = (OctreeDeconv, "deconv") if transposed else (OctreeConv, "conv")
-        return Normed(
-            cls(first, last, size, stride, **options, **self.common), self._norm(last), name
+        layer = (OctreeDeconv if transposed else OctreeConv)(
+            first,
+            last,
+            size,
+            stride,
+            nonempty=self.nonempty,
+            precision=self.precision,
+            implementation=self.implementation,
+            **self._of_every_layer,
         )
+        return Normed(layer, self._norm(last), "deconv" if transposed else "conv")
 
     def linear(self, first: int, last: int, use_bias: bool = True) -> nnx.Linear:
-        return nnx.Linear(first, last, use_bias=use_bias, precision=self.precision, **self.common)
+        return nnx.Linear(
+            first, last, use_bias=use_bias, precision=self.precision, **self._of_every_layer
+        )
 
     def normed_linear(self, first: int, last: int, torch_name: str = "conv.linear") -> NormedLinear:
         return NormedLinear(self.linear(first, last, False), self._norm(last), torch_name)
@@ -81,8 +96,14 @@ class Parts:
             momentum=self.momentum,
             epsilon=self.epsilon,
             axis_name=self.axis_name,
-            **self.common,
+            **self._of_every_layer,
         )
+
+    @property
+    def _of_every_layer(self) -> dict[str, Any]:
+        options = {"dtype": self.dtype, "param_dtype": self.param_dtype, "rngs": self.rngs}
+        # Flax's layers and ours have different defaults for it.
+        return options | ({"promote_dtype": self.promote_dtype} if self.promote_dtype else {})
 
 
 class BasicBlock(nnx.Module):

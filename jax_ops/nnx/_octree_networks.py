@@ -1,16 +1,18 @@
 """ocnn's ResNet, for classifying clouds, and its UNet, for labelling their points."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._checks import Checks, is_sequence
-from jax_ops._layers.common import options_of
+from jax_ops._checks import Checks, Implementation, is_sequence
+from jax_ops._layers.common import PromoteDtype
 from jax_ops.nnx._layers import Dropout
 from jax_ops.nnx._octree_blocks import (
     BasicBlock,
@@ -22,19 +24,33 @@ from jax_ops.nnx._octree_blocks import (
 )
 from jax_ops.octree import Octree, global_pool, interpolate, max_pool
 from jax_ops.octree._features import parse_place
-from jax_ops.octree._interpolate import METHODS, is_query
+from jax_ops.octree._interpolate import METHODS, Method, is_query
 
 
 class OctreeResNet(nnx.Module):
-    """ocnn's `ResNet`. Called with `(x, octree, depth)`, it gives `(batch_size, out_features)`.
+    """ocnn's `ResNet`, which classifies clouds.
+
+    A convolution and stages of bottleneck blocks each end by max pooling to the next depth. The
+    mean over each cloud then goes through two linear layers.
 
     Args:
+        in_features: The channels of the input.
+        out_features: The number of classes.
         resblock_num: The blocks in each stage after the first.
-        stages: Each ends by pooling to the next coarser depth.
+        stages: The number of stages, the first convolution included.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        dropout: The rate before the last layer.
         momentum: Of the batch norms. The default is torch's 0.1, in Flax's terms.
         epsilon: Of the batch norms. A state dict does not hold it: ocnn used 1e-3 up to version
             2.2.1, and 1e-5 since.
         axis_name: The mapped axis over which the batch norms take their statistics.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Passed to every layer, as in Flax.
+        rngs: The keys for the initialisers.
     """
 
     _torch_names: ClassVar = {
@@ -58,16 +74,28 @@ class OctreeResNet(nnx.Module):
         axis_name: Hashable | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: jax.lax.PrecisionLike = None,
-        implementation: str = "auto",
+        precision: PrecisionLike = None,
+        implementation: Implementation = "auto",
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         check = Checks("OctreeResNet")
         count = check.integer("resblock_num", resblock_num, 1)
-        widths = [max(2**9 >> left, 4) for left in range(check.integer("stages", stages, 1), 0, -1)]
-        common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        epsilon = check.positive("epsilon", epsilon)
-        parts = Parts(nonempty, momentum, epsilon, axis_name, precision, implementation, common)
+        # The last stage has 256 channels, and each one before it half as many, down to 4.
+        stages = check.integer("stages", stages, 1)
+        widths = [max(256 // 2**later, 4) for later in reversed(range(stages))]
+        parts = Parts(
+            nonempty=nonempty,
+            momentum=momentum,
+            epsilon=check.positive("epsilon", epsilon),
+            axis_name=axis_name,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            implementation=implementation,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+        )
         self.nonempty, self.implementation = nonempty, implementation
         self.stem = parts.conv(in_features, widths[0])
         self.stages = nnx.List(
@@ -78,6 +106,16 @@ class OctreeResNet(nnx.Module):
         self.head = parts.linear(512, out_features)
 
     def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
+        """Scores each cloud.
+
+        Args:
+            x: `(octree.num_rows(depth, nonempty), in_features)`.
+            octree: From `build_octree`.
+            depth: The depth of `x`. It is static under `jit`.
+
+        Returns:
+            `(octree.batch_size, out_features)`.
+        """
         check, pools = Checks("OctreeResNet"), len(self.stages) + 1
         parse_place(check, octree, depth, self.nonempty, -pools)
         if self.nonempty and depth - pools < octree.full_depth:
@@ -86,26 +124,42 @@ class OctreeResNet(nnx.Module):
                 f"be at least stages + full_depth = {pools + octree.full_depth} with nonempty"
             )
             check.refuse("depth", expected, depth)
-        options = options_of(self, "nonempty", "implementation")
-        y = max_pool(nnx.relu(self.stem(x, octree, depth)), octree, depth, **options)
+        pool = functools.partial(
+            max_pool, nonempty=self.nonempty, implementation=self.implementation
+        )
+        y = pool(nnx.relu(self.stem(x, octree, depth)), octree, depth)
         for level, stage in zip(itertools.count(depth - 1, -1), self.stages):
-            y = max_pool(stage(y, octree, level), octree, level, **options)
+            y = pool(stage(y, octree, level), octree, level)
         y = global_pool(y, octree, depth - pools, nonempty=self.nonempty)
         return self.head(self.dropout(nnx.relu(self.hidden(y, has_points(octree)))))
 
 
 class OctreeUNet(nnx.Module):
-    """ocnn's `UNet`. The defaults are its sizes.
+    """ocnn's `UNet`, which labels nodes or points. The defaults are its sizes.
 
-    Called with `(x, octree, depth)`, it gives `out_features` for each row at `depth`. With `(Q, 4)`
-    `points`, as for `interpolate`, it gives them for each point. Padding gets zeros.
+    Stages of residual blocks go down through the depths and up again, joined at each depth.
 
     Args:
-        interp: The `method` of that interpolation.
-        encoder_features: The stem's width, and then each stage's.
+        in_features: The channels of the input.
+        out_features: The number of classes.
+        interp: The `method` with which `interpolate` carries features to the points.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        encoder_features: The first convolution's width, and then each stage's.
         decoder_features: Each stage's width, from the coarsest.
-        encoder_blocks: The residual blocks in each stage, and so `decoder_blocks`.
-        momentum: As in `OctreeResNet`, and so are `epsilon` and `axis_name`.
+        encoder_blocks: The residual blocks in each stage on the way down.
+        decoder_blocks: The same on the way up.
+        head_features: The width of the hidden layer before the scores.
+        momentum: Of the batch norms. The default is torch's 0.1, in Flax's terms.
+        epsilon: Of the batch norms. A state dict does not hold it: ocnn used 1e-3 up to version
+            2.2.1, and 1e-5 since.
+        axis_name: The mapped axis over which the batch norms take their statistics.
+        dtype: The dtype of the computation. By default, that of the input and the parameters
+            together.
+        param_dtype: The dtype of the parameters.
+        precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Passed to every layer, as in Flax.
+        rngs: The keys for the initialisers.
     """
 
     _torch_names: ClassVar = {"stem": "conv1", "hidden": "header.0", "head": "header.1.linear"}
@@ -115,7 +169,7 @@ class OctreeUNet(nnx.Module):
         in_features: int,
         out_features: int,
         *,
-        interp: str = "linear",
+        interp: Method = "linear",
         nonempty: bool = False,
         encoder_features: Sequence[int] = (32, 32, 64, 128, 256),
         decoder_features: Sequence[int] = (256, 128, 96, 96),
@@ -127,8 +181,9 @@ class OctreeUNet(nnx.Module):
         axis_name: Hashable | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: jax.lax.PrecisionLike = None,
-        implementation: str = "auto",
+        precision: PrecisionLike = None,
+        implementation: Implementation = "auto",
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         check = Checks("OctreeUNet")
@@ -139,9 +194,18 @@ class OctreeUNet(nnx.Module):
         up = down[-1], *check.integers("decoder_features", decoder_features, stages, 1)
         down_blocks = check.integers("encoder_blocks", encoder_blocks, stages, 1)
         up_blocks = check.integers("decoder_blocks", decoder_blocks, stages, 1)
-        common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        epsilon = check.positive("epsilon", epsilon)
-        parts = Parts(nonempty, momentum, epsilon, axis_name, precision, implementation, common)
+        parts = Parts(
+            nonempty=nonempty,
+            momentum=momentum,
+            epsilon=check.positive("epsilon", epsilon),
+            axis_name=axis_name,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            implementation=implementation,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+        )
         self.interp, self.nonempty = check.choice("interp", interp, METHODS), nonempty
         self.implementation = implementation
         self.stem = parts.conv(in_features, down[0])
@@ -164,6 +228,17 @@ class OctreeUNet(nnx.Module):
     def __call__(
         self, x: ArrayLike, octree: Octree, depth: int, points: ArrayLike | None = None
     ) -> jax.Array:
+        """Scores each node, or each point.
+
+        Args:
+            x: `(octree.num_rows(depth, nonempty), in_features)`.
+            octree: From `build_octree`.
+            depth: The depth of `x`. It is static under `jit`.
+            points: `(Q, 4)` queries, as for `interpolate`.
+
+        Returns:
+            `(rows, out_features)`, or `(Q, out_features)` with `points`. Padding gets zeros.
+        """
         parse_place(Checks("OctreeUNet"), octree, depth, self.nonempty, -len(self.encoder))
         y, skips = nnx.relu(self.stem(x, octree, depth)), []
         for down, stage in zip(self.downsample, self.encoder, strict=True):
@@ -178,9 +253,15 @@ class OctreeUNet(nnx.Module):
             mask = counted_rows(octree, depth, self.nonempty)
         else:
             # Interpolation has no CUDA kernel, and "ffi" must not stop the whole network there.
-            chosen = "auto" if self.implementation == "ffi" else self.implementation
-            options: dict[str, Any] = {"nonempty": self.nonempty, "implementation": chosen}
             queries = jnp.asarray(points)
-            y = interpolate(y, octree, depth, points=queries, method=self.interp, **options)
+            y = interpolate(
+                y,
+                octree,
+                depth,
+                points=queries,
+                method=self.interp,
+                nonempty=self.nonempty,
+                implementation="auto" if self.implementation == "ffi" else self.implementation,
+            )
             mask = is_query(queries, octree)
         return jnp.where(mask[:, None], self.head(nnx.relu(self.hidden(y, mask))), 0)

@@ -10,15 +10,18 @@ from jax.typing import DTypeLike
 from jax_ops._checks import Checks
 from jax_ops._layers.common import Initializer, Shapes
 
+Metadata = Mapping[str, Any] | None
+
 
 def add_parameters(
     module: nnx.Module,
     shapes: Shapes,
     initializers: Mapping[str, Initializer],
+    metadata: Mapping[str, Metadata],
     dtype: DTypeLike,
     rngs: nnx.Rngs | None,
 ) -> None:
-    """Constant initialisers need no `rngs`."""
+    """Adds a parameter for each shape. Constant initialisers need no `rngs`."""
     for name, shape in shapes.items():
         try:
             value = initializers[name](None if rngs is None else rngs.params(), shape, dtype)
@@ -26,7 +29,7 @@ def add_parameters(
             if rngs is not None:
                 raise
             Checks(type(module).__name__).refuse("rngs", f"be given for a random {name}_init", None)
-        setattr(module, name, nnx.Param(value))
+        setattr(module, name, nnx.Param(value, **(metadata[name] or {})))
 
 
 def read_parameters(module: nnx.Module) -> dict[str, jax.Array]:
@@ -34,13 +37,11 @@ def read_parameters(module: nnx.Module) -> dict[str, jax.Array]:
 
 
 def children_of(node: Any) -> dict[str, Any]:
-    """By their names in a path."""
+    """What a module or a container holds, by the names that a path gives them."""
     if isinstance(node, list | tuple | nnx.List):
         return {str(index): child for index, child in enumerate(node)}
-    items = (
-        node.items() if isinstance(node, dict | nnx.Dict) else getattr(node, "__dict__", {}).items()
-    )
-    return {str(name): child for name, child in items}
+    children = node if isinstance(node, dict | nnx.Dict) else getattr(node, "__dict__", {})
+    return {str(name): child for name, child in children.items()}
 
 
 class Parameters(nnx.Module):

@@ -8,24 +8,43 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._checks import Checks
+from jax_ops._checks import Checks, Implementation
 from jax_ops._layers import quantizer
+from jax_ops._layers.common import PromoteDtype
 from jax_ops._layers.quantizer import Quantizer, Variables
-from jax_ops.nnx._parameters import read_parameters
+from jax_ops._lsq import Convention
+from jax_ops.nnx._parameters import Metadata, read_parameters
 
 
 class LSQ(nnx.Module):
-    """Quantises to `bits` with a learned step, which starts from the first training batch.
+    """Quantises to `bits` with a learned step: `jax_ops.lsq` with its parameters.
+
+    The step is `|initial_scale + scale|`. The first training batch sets the statistic
+    `initial_scale`, and the parameter `scale` starts at 0.
 
     Args:
         bits: At most 24.
         signed: Whether the codes are centred on 0, or start there.
-        axis: For a step in each of the `num_features` channels along it.
+        axis: For a step in each channel along it. None gives one step.
+        num_features: The channels along `axis`.
         learn_zero_point: Also learns the code of zero, which is always a whole number.
         example_rank: How many last axes make one example. The step's gradient is scaled by the
             number of its elements in one; with None, by that in the whole array.
         axis_name: A mapped axis whose members share the step.
         deterministic: True in evaluation, where a step that is not set yet is not stored.
+        dtype: The dtype to which the input is cast. None leaves it.
+        param_dtype: The dtype of the parameters.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        promote_dtype: Casts the input to `dtype`, as in Flax.
+        rngs: Not used, since nothing starts at random.
+        scale_metadata: Keywords for the step's two variables, such as their sharding.
+        zero_point_metadata: The same for the zero point's.
+
+    Examples:
+        >>> layer = jax_ops.nnx.LSQ(bits=2)
+        >>> layer(jnp.array([0.1, -0.9, 0.5])).tolist(), float(layer.step)
+        ([0.0, -1.0, 0.0], 1.0)
     """
 
     def __init__(
@@ -41,9 +60,12 @@ class LSQ(nnx.Module):
         deterministic: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        convention: str = "lsq",
-        implementation: str = "auto",
+        convention: Convention = "lsq",
+        implementation: Implementation = "auto",
+        promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs | None = None,
+        scale_metadata: Metadata = None,
+        zero_point_metadata: Metadata = None,
     ) -> None:
         check = Checks("LSQ")
         if (axis is None) != (num_features is None):
@@ -55,9 +77,12 @@ class LSQ(nnx.Module):
         self.learn_zero_point, self.example_rank = learn_zero_point, example_rank
         self.axis_name, self.deterministic, self.dtype = axis_name, deterministic, dtype
         self.convention, self.implementation = convention, implementation
+        self.promote_dtype = promote_dtype
         for name in self._quantizer.names:
-            setattr(self, name, nnx.Param(jnp.zeros(shape, param_dtype)))
-            setattr(self, f"initial_{name}", nnx.BatchStat(jnp.zeros(shape, jnp.float32)))
+            metadata = (scale_metadata if name == "scale" else zero_point_metadata) or {}
+            setattr(self, name, nnx.Param(jnp.zeros(shape, param_dtype), **metadata))
+            statistic = nnx.BatchStat(jnp.zeros(shape, jnp.float32), **metadata)
+            setattr(self, f"initial_{name}", statistic)
 
     @property
     def step(self) -> jax.Array:
@@ -65,7 +90,16 @@ class LSQ(nnx.Module):
         return self._quantizer.grid(self._initial, read_parameters(self))[0]
 
     def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
-        x = x if self.dtype is None else jnp.asarray(x, self.dtype)
+        """Rounds `x` to the grid.
+
+        Args:
+            x: A floating-point array.
+            deterministic: Overrides the layer's.
+
+        Returns:
+            An array in the shape of `x`.
+        """
+        x = quantizer.cast_input(self, x)
         initial = self._quantizer.observe(x, self._initial)
         if not (self.deterministic if deterministic is None else deterministic):
             for name, value in initial.items():
@@ -92,20 +126,10 @@ class LSQ(nnx.Module):
         return {name: getattr(self, f"initial_{name}")[...] for name in self._quantizer.names}
 
 
-class _WithKernel:
-    """A layer as its base class sees it, but for the kernel."""
-
-    def __init__(self, layer: nnx.Module, kernel: jax.Array) -> None:
-        self._layer, self.kernel = layer, kernel
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-
 class Quantized(nnx.Module):
-    """What the quantised layers add to `_float_class`."""
+    """What the quantised layers add to Flax's, which come after it among their bases."""
 
-    _float_class: Any
+    mask: Any
     kernel: nnx.Param[jax.Array]
 
     def __init__(
@@ -115,16 +139,24 @@ class Quantized(nnx.Module):
         input_bits: int | None = None,
         per_channel: bool = True,
         axis_name: Hashable | None = None,
-        convention: str = "lsq",
-        implementation: str = "auto",
+        convention: Convention = "lsq",
+        implementation: Implementation = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._quantize(weight_bits, input_bits, per_channel, axis_name, convention, implementation)
 
-    def _quantize(self, weight_bits: int, input_bits: int | None, *options: Any) -> None:
-        self.weight_bits, self.input_bits = weight_bits, input_bits
-        self.per_channel, self.axis_name, self.convention, self.implementation = options
+    def _quantize(
+        self,
+        weight_bits: int,
+        input_bits: int | None,
+        per_channel: bool,
+        axis_name: Hashable | None,
+        convention: Convention,
+        implementation: Implementation,
+    ) -> None:
+        self.weight_bits, self.input_bits, self.per_channel = weight_bits, input_bits, per_channel
+        self.axis_name, self.convention, self.implementation = axis_name, convention, implementation
         channels = self.kernel.shape[-1] if self.per_channel else None
         self.weight_quantizer = LSQ(**quantizer.for_weights(self), num_features=channels)
         self.input_quantizer: LSQ | None = nnx.data(
@@ -135,27 +167,68 @@ class Quantized(nnx.Module):
     def _example_rank(self) -> int:
         return 1 + len(getattr(self, "kernel_size", ()))
 
+    # Flax's layers pass their input and kernel through `promote_dtype` just before the product, so
+    # that is where they are quantised. The user's own function is stored under the same name.
+    @property
+    def promote_dtype(self) -> Any:
+        return self._quantize_and_promote
+
+    @promote_dtype.setter
+    def promote_dtype(self, function: Any) -> None:
+        vars(self)["promote_dtype"] = function
+
+    def _quantize_and_promote(self, arrays: tuple[Any, ...], **options: Any) -> Any:
+        inputs, _, bias = arrays
+        # The step is fitted to the whole kernel, so a convolution's mask comes second.
+        kernel = self.weight_quantizer(self.kernel[...])
+        if getattr(self, "mask", None) is not None:
+            kernel *= self.mask
+        return vars(self)["promote_dtype"]((inputs, kernel, bias), **options)
+
     def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        """Applies the float layer to the quantised input, with the quantised kernel.
+
+        Args:
+            inputs: As for the float layer, with features last.
+            *args: Passed on to the float layer.
+            **kwargs: Passed on to the float layer, such as `out_sharding`.
+        """
         inputs = inputs if self.input_quantizer is None else self.input_quantizer(inputs)
-        layer = _WithKernel(self, self.weight_quantizer(self.kernel[...]))
-        return self._float_class.__call__(layer, inputs, *args, **kwargs)
+        return super().__call__(inputs, *args, **kwargs)  # type: ignore[misc]
 
 
 class QuantLinear(Quantized, nnx.Linear):
     """`nnx.Linear` with LSQ on its kernel and input. A float layer's state loads into it.
 
     Args:
-        weight_bits: The kernel's codes are signed.
-        input_bits: The input's codes are unsigned, with a zero point. None leaves it as it is.
+        *args: Those of `nnx.Linear`.
+        weight_bits: The bits of the kernel's codes, which are signed.
+        input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
+            leaves the input as it is.
         per_channel: Whether the kernel has a step for each output channel.
+        axis_name: A mapped axis whose members share the input's step.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        **kwargs: Those of `nnx.Linear`, such as `rngs`, `promote_dtype` and `kernel_metadata`.
 
-    `axis_name`, `convention` and `implementation` are those of `LSQ`, and the rest are Flax's.
+    Examples:
+        >>> layer = jax_ops.nnx.QuantLinear(64, 1, weight_bits=2, rngs=nnx.Rngs(0))
+        >>> len(set(layer(jnp.eye(64)).ravel().tolist())) <= 4
+        True
     """
-
-    _float_class = nnx.Linear
 
 
 class QuantConv(Quantized, nnx.Conv):
-    """`nnx.Conv` with the further arguments of `QuantLinear`."""
+    """`nnx.Conv` with LSQ on its kernel and input. A float layer's state loads into it.
 
-    _float_class = nnx.Conv
+    Args:
+        *args: Those of `nnx.Conv`.
+        weight_bits: The bits of the kernel's codes, which are signed.
+        input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
+            leaves the input as it is.
+        per_channel: Whether the kernel has a step for each output channel.
+        axis_name: A mapped axis whose members share the input's step.
+        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        **kwargs: Those of `nnx.Conv`, such as `rngs`, `promote_dtype` and `kernel_metadata`.
+    """

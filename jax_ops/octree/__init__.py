@@ -1,14 +1,15 @@
 """Octrees of point clouds, row for row those of ocnn, and the ops of networks on them."""
 
+from jax_ops._sparse_conv import sparse_conv
+from jax_ops.octree._batches import plan_capacity, stack
 from jax_ops.octree._build import build_octree
-from jax_ops.octree._capacity import Capacity, CapacityError, plan_capacity, stack
+from jax_ops.octree._capacity import Capacity, CapacityError
 from jax_ops.octree._conv import octree_conv, octree_deconv
 from jax_ops.octree._interpolate import interpolate, upsample
 from jax_ops.octree._max_pool import max_pool, max_unpool
 from jax_ops.octree._points import bounding_cube, normalize_points, pad_points
 from jax_ops.octree._pool import avg_pool, global_pool
 from jax_ops.octree._rows import depad, pad, to_columns, to_voxels
-from jax_ops.octree._sparse_conv import sparse_conv
 from jax_ops.octree._tree import Octree
 
 __all__ = [

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops import _ffi
-from jax_ops._checks import wide_dtype
+from jax_ops._checks import Implementation, wide_dtype
 from jax_ops._row_moves import gather, scatter_add
 
 
@@ -16,12 +16,16 @@ class _Options(_ffi.Options):
     x_rows: int
 
 
-def blend(x: jax.Array, weights: jax.Array, table: Any, implementation: str) -> jax.Array:
+def blend(
+    x: jax.Array, weights: jax.Array, table: Any, implementation: Implementation
+) -> jax.Array:
     run = _plain if implementation == "xla" else _native
     return run(x, weights.astype(wide_dtype(x.dtype)), table, _Options(implementation, x.shape[0]))
 
 
-def average(x: jax.Array, weights: Any, table: Any, least: float, implementation: str) -> jax.Array:
+def average(
+    x: jax.Array, weights: Any, table: Any, least: float, implementation: Implementation
+) -> jax.Array:
     """Divides by `least` plus the weights of the entries that are present."""
     weights = jnp.where(table >= 0, jnp.asarray(weights, wide_dtype(x.dtype)), 0)
     total = weights.sum(1, keepdims=True)
@@ -31,7 +35,7 @@ def average(x: jax.Array, weights: Any, table: Any, least: float, implementation
 
 
 def _plain(x: jax.Array, weights: jax.Array, table: jax.Array, options: _Options) -> jax.Array:
-    terms = gather(x.astype(weights.dtype), table, "xla") * weights[..., None]
+    terms = gather(x.astype(weights.dtype), table, implementation="xla") * weights[..., None]
     return jnp.where(table[..., None] >= 0, terms, 0).sum(1).astype(x.dtype)
 
 
@@ -39,7 +43,7 @@ def _plain_transposed(
     y: jax.Array, weights: jax.Array, table: jax.Array, options: _Options
 ) -> tuple[jax.Array]:
     rows = jnp.where(table[..., None] >= 0, y.astype(weights.dtype)[:, None], 0)
-    sums = scatter_add(rows * weights[..., None], table, options.x_rows, "xla")
+    sums = scatter_add(rows * weights[..., None], table, options.x_rows, implementation="xla")
     return (sums.astype(y.dtype),)
 
 

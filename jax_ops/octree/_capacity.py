@@ -1,15 +1,15 @@
 """Fixed row counts, so that octrees of different clouds have one shape."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jax_ops._checks import Checks, is_sequence
-from jax_ops.octree._tree import Octree, describe_shapes, freeze, module_of, parse_octree
+
+if TYPE_CHECKING:
+    from jax_ops.octree._tree import Octree
 
 MAX_DEPTH = 16
 MAX_BATCH_SIZE = 32768
@@ -22,10 +22,14 @@ class CapacityError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Capacity:
-    """The shapes of a padded octree.
+    """The shapes of a padded octree. `plan_capacity` makes one from samples.
 
-    `nonempty` holds the rows of non-empty nodes at each depth from 0 to `depth`. Above the full
-    depth every node counts as non-empty, so those entries are `batch_size * 8**d`.
+    Attributes:
+        depth: The finest depth.
+        full_depth: Down to this depth, every cell has a node.
+        batch_size: The number of clouds.
+        nonempty: The rows of non-empty nodes at each depth from 0 to `depth`. Above the full
+            depth every node counts as non-empty, so those entries are `batch_size * 8**d`.
     """
 
     depth: int
@@ -49,56 +53,44 @@ class Capacity:
             depth=depth, full_depth=full_depth, batch_size=batch_size, nonempty=nonempty
         )
 
-    def fits(self, octree: Octree) -> bool:
-        """Whether the clouds of `octree` could be built with this capacity."""
-        octree = parse_octree(Checks("Capacity.fits"), "octree", octree)
-        return (
-            (octree.depth, octree.full_depth) == (self.depth, self.full_depth)
-            and octree.batch_size <= self.batch_size
-            and all(map(int.__le__, _nonempty_nodes(octree), self.nonempty))
+    def fits(self, octree: "Octree") -> bool:
+        """Whether the clouds of an octree could be built with this capacity.
+
+        Args:
+            octree: One octree, or a stack of them.
+        """
+        if not hasattr(octree, "num_nodes"):
+            Checks("Capacity.fits").refuse(
+                "octree", "be an Octree", type(octree).__name__, TypeError
+            )
+        if (octree.depth, octree.full_depth) != (self.depth, self.full_depth):
+            return False
+        pairs = zip(most_nonempty_nodes(octree), self.nonempty, strict=True)
+        return octree.batch_size <= self.batch_size and all(need <= room for need, room in pairs)
+
+
+def parse_batch_size(
+    check: Checks, batch_size: Any, implied: int, capacity: Any, depth: int, full_depth: int
+) -> int:
+    """The number of clouds in a tree, where the points themselves name `implied` of them."""
+    given = max(implied, 1) if batch_size is None else batch_size
+    size = check.integer("batch_size", given, 0, MAX_BATCH_SIZE)
+    if size < implied:
+        check.refuse("batch_size", f"be at least {implied}, to hold every cloud", size)
+    if capacity is None:
+        return size
+    if not isinstance(capacity, Capacity):
+        check.refuse("capacity", "be a Capacity", type(capacity).__name__, TypeError)
+    if (capacity.depth, capacity.full_depth) != (depth, full_depth):
+        expected = f"have depth {depth} and full_depth {full_depth}"
+        check.refuse("capacity", expected, f"{capacity.depth} and {capacity.full_depth}")
+    if size > capacity.batch_size:
+        raise CapacityError(
+            f"{check.op}: depth 0 needs {size} clouds, but the capacity is {capacity.batch_size}"
         )
-
-
-def plan_capacity(octrees: Iterable[Octree], headroom: float = 1.25) -> Capacity:
-    """A capacity for batches like these: at each depth, `headroom` times the most that any has."""
-    check = Checks("plan_capacity")
-    headroom = check.positive("headroom", headroom)
-    if headroom < 1:
-        check.refuse("headroom", "be at least 1", headroom)
-    if not isinstance(octrees, Iterable):
-        check.refuse("octrees", "be an iterable of Octree", type(octrees).__name__, TypeError)
-    depths, batch_size, counts = set(), 0, []
-    for octree in octrees:  # One at a time: a generator's octrees need not fit in memory together.
-        parse_octree(check, "each of octrees", octree)
-        depths.add((octree.depth, octree.full_depth))
-        batch_size = max(batch_size, octree.batch_size)
-        counts.append(_nonempty_nodes(octree))
-    if not counts:
-        check.refuse("octrees", "hold at least one Octree", "none")
-    if len(depths) > 1:
-        check.refuse("octrees", "have one (depth, full_depth)", sorted(depths))
-    ((depth, full_depth),) = depths
-    nonempty: list[int] = []
-    for level, most in enumerate(map(max, zip(*counts, strict=True))):
-        nodes = 8 * nonempty[-1] if level else batch_size
-        nonempty.append(nodes if level < full_depth else min(math.ceil(most * headroom), nodes))
-    return Capacity(depth, full_depth, batch_size, tuple(nonempty))
-
-
-def stack(octrees: Iterable[Octree]) -> Octree:
-    """Joins octrees of one capacity along a new first axis, for `vmap` or `shard_map`."""
-    check = Checks("stack")
-    if not isinstance(octrees, Iterable):
-        check.refuse("octrees", "be an iterable of Octree", type(octrees).__name__, TypeError)
-    trees = [parse_octree(check, "each of octrees", octree) for octree in octrees]
-    if not trees:
-        check.refuse("octrees", "hold at least one Octree", "none")
-    first = describe_shapes(trees[0])
-    for index, shapes in enumerate(map(describe_shapes, trees)):
-        for name in (name for name in first if shapes[name] != first[name]):
-            expected = f"share one capacity and kind of point data: the first has {first[name]} for"
-            check.refuse("octrees", f"{expected} {name}", f"{shapes[name]} in octrees[{index}]")
-    return freeze(jax.tree.map(lambda *leaves: module_of(*leaves).stack(leaves), *trees))
+    if batch_size is not None and size != capacity.batch_size:
+        check.refuse("batch_size", f"be the capacity's, {capacity.batch_size}", size)
+    return capacity.batch_size
 
 
 def parse_depths(check: Checks, depth: Any, full_depth: Any) -> tuple[int, int]:
@@ -123,5 +115,6 @@ def check_row_limit(check: Checks, *row_counts: Sequence[int]) -> None:
             check.refuse(f"depth {level}", "have fewer than 2^31 nodes", rows)
 
 
-def _nonempty_nodes(octree: Octree) -> list[int]:
+def most_nonempty_nodes(octree: "Octree") -> list[int]:
+    """At each depth, the most that any member of a stack has."""
     return [int(np.max(octree.num_nodes(level, True))) for level in range(octree.depth + 1)]

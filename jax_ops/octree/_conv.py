@@ -8,11 +8,11 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks
-from jax_ops.octree import _sparse_conv
+from jax_ops import _ffi, _sparse_conv
+from jax_ops._checks import ArrayOrList, Checks, Implementation
+from jax_ops._row_moves import gather
 from jax_ops.octree._features import Place, check_rows
-from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, refuse_stack, take_rows
+from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, refuse_stack
 
 
 def octree_conv(
@@ -27,7 +27,7 @@ def octree_conv(
     bias: ArrayOrList | None = None,
     groups: int = 1,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """Convolves the features of one depth of an octree, as ocnn's `OctreeConv` does.
 
@@ -47,6 +47,12 @@ def octree_conv(
     Returns:
         `(rows, Cout)` in the dtype of `x`, with zeros on padding. With stride 2, empty nodes have
         zeros too.
+
+    Examples:
+        >>> tree = jax_ops.build_octree([[0.1, 0.2, 0.3], [0.9, 0.9, 0.9]], depth=3)
+        >>> x = tree.input_features("LP", nonempty=True)
+        >>> jax_ops.octree_conv(x, jnp.ones((27, 6, 16)), tree, 3, nonempty=True).shape
+        (2, 16)
     """
     arguments = kernel_size, stride, nonempty, bias, groups, precision, implementation
     return _convolve(False, x, weight, octree, depth, *arguments)
@@ -64,12 +70,27 @@ def octree_deconv(
     bias: ArrayOrList | None = None,
     groups: int = 1,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """The adjoint of `octree_conv`, as ocnn's `OctreeDeconv`.
 
-    The arguments are those of `octree_conv`, except that `weight` is `(K, Cout / groups, Cin)`
-    and stride 2 gives a result at `depth + 1`. Every real row of the result gets the bias.
+    With T the table of neighbours, each row i of `x` adds `weight[k] @ x[i]` to row `T[i, k]`.
+
+    Args:
+        x: `(octree.num_rows(depth, nonempty), Cin)`. Padding rows are ignored.
+        weight: `(K, Cout / groups, Cin)`, where K is the kernel's volume.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        stride: 1, or 2 for a result at `depth + 1`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        bias: `(Cout,)`. Every real row of the result gets it.
+        groups: The number of independent convolutions on adjacent channels.
+        precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(rows, Cout)` in the dtype of `x`, with zeros on padding.
     """
     arguments = kernel_size, stride, nonempty, bias, groups, precision, implementation
     return _convolve(True, x, weight, octree, depth, *arguments)
@@ -96,8 +117,9 @@ def _convolve(
     extents, stride = parse_kernel(check, kernel_size, stride)
     depth = check.integer("depth", depth, 0, octree.depth)
     # The table's entries are rows of the fine depth, and its own rows those of the coarse one.
-    fine = depth + (stride - 1) * transposed
-    coarse = fine - (stride - 1)
+    step = 1 if stride == 2 else 0
+    fine = depth + step if transposed else depth
+    coarse = fine - step
     if coarse < 0 or fine > octree.depth:
         limit = f"below the octree's, {octree.depth}," if transposed else "at least 1"
         check.refuse("depth", f"be {limit} for stride 2", depth)
@@ -129,7 +151,7 @@ class _Options:
     nonempty: bool
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _octree_conv(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, octree: Octree, options: _Options
 ) -> jax.Array:
@@ -139,7 +161,7 @@ def _octree_conv(
     biased = octree.mask(fine if transposed else coarse, nonempty)
     if options.stride == 2 and not nonempty:
         # Spreading the table over all nodes saves padding, or depadding, the features.
-        table = take_rows(table, octree.children(coarse), -1)
+        table = gather(table, octree.children(coarse), fill=-1)
         biased = biased if transposed else octree.children(coarse) >= 0
     return _sparse_conv.convolve(x, weight, table, bias, biased, options.sparse)
 

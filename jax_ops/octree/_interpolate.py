@@ -1,7 +1,7 @@
 """Features at arbitrary points, and at the next depth's nodes."""
 
 import itertools
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+from jax_ops._checks import ArrayOrList, Checks, Implementation, wide_dtype
+from jax_ops._row_moves import gather
 from jax_ops.octree._blend import average
 from jax_ops.octree._features import Place, parse_features
-from jax_ops.octree._tree import Octree, take_rows
+from jax_ops.octree._tree import Octree, nonempty_rows
 
-METHODS = ("linear", "nearest")
+Method = Literal["linear", "nearest"]
+METHODS = get_args(Method)
 _OCTANTS = np.array([*itertools.product((0, 1), repeat=3)], np.int32)
-_Options = tuple[Place, str, str]
+_Options = tuple[Place, Method, Implementation]
 
 
 def interpolate(
@@ -25,9 +27,9 @@ def interpolate(
     depth: int,
     *,
     points: ArrayOrList,
-    method: str = "linear",
+    method: Method = "linear",
     nonempty: bool = False,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """`(Q, C)`: the features at query points.
 
@@ -62,7 +64,7 @@ def is_query(points: jax.Array, octree: Octree) -> jax.Array:
     return jnp.isfinite(points).all(1) & (points[:, 3] >= 0) & (points[:, 3] < octree.batch_size)
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _interpolate(x: jax.Array, points: jax.Array, octree: Octree, options: _Options) -> jax.Array:
     place, method, implementation = options
     points = _ffi.batched_with(points, octree.children(0), implementation=implementation)
@@ -83,26 +85,28 @@ def _interpolate(x: jax.Array, points: jax.Array, octree: Octree, options: _Opti
     corners = (base[:, axis, None].astype(jnp.int32) + _OCTANTS[None, :, axis] for axis in range(3))
     rows = _find_rows(octree, place, cloud[:, None], *corners)
     fraction = (scaled - 0.5 - base).astype(wide_dtype(x.dtype))
-    along = (
+    along_x, along_y, along_z = (
         jnp.where(
             _OCTANTS[None, :, axis] == 1, fraction[:, axis, None], 1 - fraction[:, axis, None]
         )
         for axis in range(3)
     )
-    return average(x, next(along) * next(along) * next(along), rows, 1e-12, implementation)
+    return average(x, along_x * along_y * along_z, rows, 1e-12, implementation)
 
 
 def _find_rows(octree: Octree, place: Place, cloud: jax.Array, *cell: jax.Array) -> Any:
     """The row of each x, y, z cell, or -1. Walks down from the cloud's root."""
     x, y, z = cell
-    row: Any = jnp.where((x | y | z) >> place.depth == 0, cloud, -1)
+    # A coordinate outside the cube, on either side, has a bit set above those of the depth.
+    is_inside = ((x | y | z) >> place.depth) == 0
+    row: Any = jnp.where(is_inside, cloud, -1)
     for depth in range(place.depth):
         if depth >= octree.full_depth:  # Above it, a node's rank is its row.
-            row = take_rows(octree.children(depth), row, -1)
+            row = gather(octree.children(depth), row, fill=-1)
         bit = place.depth - 1 - depth
-        octant = (x >> bit & 1) * 4 + (y >> bit & 1) * 2 + (z >> bit & 1)
+        octant = 4 * ((x >> bit) & 1) + 2 * ((y >> bit) & 1) + ((z >> bit) & 1)
         row = jnp.where(row < 0, -1, 8 * row + octant)
-    return take_rows(octree.children(place.depth), row, -1) if place.nonempty else row
+    return gather(octree.children(place.depth), row, fill=-1) if place.nonempty else row
 
 
 def upsample(
@@ -110,27 +114,39 @@ def upsample(
     octree: Octree,
     depth: int,
     *,
-    method: str = "linear",
+    method: Method = "linear",
     nonempty: bool = False,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
-    """`interpolate` at the centres of the nodes of `depth + 1`. "nearest" copies each parent."""
+    """`interpolate` at the centres of the nodes of `depth + 1`.
+
+    Args:
+        x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        method: "linear", or "nearest" to copy each parent.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(rows, C)` at `depth + 1`.
+    """
     check = Checks("upsample")
     x, place = parse_features(check, x, octree, depth, nonempty, 1)
     return _upsample(x, octree, options=_parse_options(check, place, method, implementation))
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _upsample(x: jax.Array, octree: Octree, options: _Options) -> jax.Array:
     (depth, nonempty), method, implementation = options
     around = octree.neighbors(depth, nonempty=nonempty)
     if not nonempty:
-        around = take_rows(around, octree._levels[depth].nonempty_rows, -1)
+        around = gather(around, nonempty_rows(octree, depth), fill=-1)
     # A child's centre is a quarter of the way from its parent's to the neighbours on its side.
     steps = _OCTANTS if method == "linear" else _OCTANTS[:1]
     columns = ((2 * _OCTANTS[:, None] - 1) * steps[None]) @ np.array([9, 3, 1]) + 13
     table: Any = jnp.asarray(around)[:, columns.ravel()].reshape(-1, len(steps))
     if nonempty:
-        table = take_rows(table, octree._levels[depth + 1].nonempty_rows, -1)
+        table = gather(table, nonempty_rows(octree, depth + 1), fill=-1)
     weights = np.where(steps, 0.25, 0.75).prod(1)[None]
     return average(x, weights, table, 1e-12 if method == "linear" else 0, implementation)

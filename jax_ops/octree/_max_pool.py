@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import Checks
-from jax_ops._row_moves import gather
-from jax_ops.octree import _sparse_conv
+from jax_ops._checks import Checks, Implementation
+from jax_ops._row_moves import as_int32, gather
 from jax_ops.octree._features import Place, parse_features
 from jax_ops.octree._rows import nonempty_part
-from jax_ops.octree._tree import Octree
+from jax_ops.octree._tree import Octree, nonempty_rows
 
 
 def max_pool(
@@ -22,11 +21,21 @@ def max_pool(
     *,
     return_indices: bool = False,
     nonempty: bool = False,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> Any:
-    """The maximum of each node's children, at `depth - 1`. The first of equals gets the gradient.
+    """The maximum of each node's children. The first of equals gets the gradient.
 
-    With `return_indices`, also their int32 octants, with a row for each non-empty parent.
+    Args:
+        x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        return_indices: Whether to give the chosen children too, for `max_unpool`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(rows, C)` at `depth - 1`. With `return_indices`, also the int32 octants, with a row
+        for each non-empty parent.
     """
     check = Checks("max_pool")
     x, place = parse_features(check, x, octree, depth, nonempty, -1)
@@ -38,8 +47,8 @@ def max_pool(
     return _max_pool(x, octree, options=options)
 
 
-@_ffi.jit_op(lambda *_: 0)
-def _max_pool(x: jax.Array, octree: Octree, options: tuple[Place, bool, str]) -> Any:
+@_ffi.jit_op(keeps_sharding_of="no axes")
+def _max_pool(x: jax.Array, octree: Octree, options: tuple[Place, bool, Implementation]) -> Any:
     place, return_indices, implementation = options
     rows, real = _rows_among_all(octree, place), octree.mask(place.depth - 1, True)
     table = (octree.children(place.depth) if place.nonempty else rows).reshape(-1, 8)
@@ -55,7 +64,7 @@ def _plain(
     x: jax.Array, table: Any, real: Any, options: _ffi.Options
 ) -> tuple[jax.Array, jax.Array]:
     """`table` has each parent's children, as rows of `x` or -1."""
-    children = jnp.unstack(gather(x, table, "xla"), axis=1)
+    children = jnp.unstack(gather(x, table, implementation="xla"), axis=1)
     best = jnp.full_like(children[0], -jnp.inf)
     index = jnp.full_like(children[0], -1, jnp.int32)
     # Elementwise steps, which XLA vectorises, unlike argmax.
@@ -93,15 +102,16 @@ _native = _ffi.differentiable(_native_forward, _native_backward)
 def _rows_among_all(octree: Octree, place: Place) -> Any:
     """For each feature row, 8 times its parent's rank plus its octant; -1 on padding."""
     if place.nonempty:
-        return octree._levels[place.depth].nonempty_rows
+        return nonempty_rows(octree, place.depth)
     real = octree.mask(place.depth)
     return jnp.where(real, jnp.arange(real.shape[0], dtype=jnp.int32), -1)
 
 
 def _to_octants(parents: jax.Array, octants: jax.Array, rows: jax.Array) -> jax.Array:
-    return jnp.where(
-        gather(octants, rows >> 3) == (rows & 7)[:, None], gather(parents, rows >> 3), 0
-    )
+    """Gives each parent's value to the child at its octant, and zeros to the others."""
+    parent, own_octant = jnp.divmod(rows, 8)
+    is_chosen = gather(octants, parent) == own_octant[:, None]
+    return jnp.where(is_chosen, gather(parents, parent), 0)
 
 
 def max_unpool(
@@ -109,7 +119,15 @@ def max_unpool(
 ) -> jax.Array:
     """Puts each value at its octant of `depth + 1`, and zeros at the others.
 
-    `indices` are those that `max_pool` gave for `depth + 1`. One outside 0 to 7 places nothing.
+    Args:
+        x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        indices: What `max_pool` gave for `depth + 1`. One outside 0 to 7 places nothing.
+        nonempty: Whether features have rows for the non-empty nodes only.
+
+    Returns:
+        `(rows, C)` at `depth + 1`.
     """
     check = Checks("max_unpool")
     x, place = parse_features(check, x, octree, depth, nonempty, 1)
@@ -118,10 +136,10 @@ def max_unpool(
         check.refuse("indices", "have an integer dtype", indices.dtype, TypeError)
     why = f"for the non-empty nodes of depth {depth}"
     check.shape("indices", indices, octree.num_rows(depth, True), x.shape[1], why=why)
-    return _max_unpool(x, _sparse_conv.as_int32(indices), octree, options=place)
+    return _max_unpool(x, as_int32(indices), octree, options=place)
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _max_unpool(x: jax.Array, indices: jax.Array, octree: Octree, place: Place) -> jax.Array:
     x = _ffi.batched_with(x, indices)
     parents = x if place.nonempty else nonempty_part(x, octree, options=place.depth)

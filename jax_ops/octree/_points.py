@@ -3,17 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_ops._checks import ArrayOrList, Checks
+from jax_ops._unpromised import Tracer
 from jax_ops.octree._capacity import CapacityError
 
 
 def bounding_cube(points: ArrayOrList) -> tuple[np.ndarray, float]:
-    """The centre and half the side of the smallest axis-aligned cube around `(P, 3)` points.
+    """The smallest axis-aligned cube around some points.
 
-    Both are float64. The radius is 1 if the points have no extent.
+    Args:
+        points: `(P, 3)`, in any units.
+
+    Returns:
+        Its centre, `(3,)`, and half its side, both in float64. That is 1 if the points have no
+        extent.
     """
     check = Checks("bounding_cube")
     return _bounding_cube(_finite_points(check, points))
@@ -22,10 +27,17 @@ def bounding_cube(points: ArrayOrList) -> tuple[np.ndarray, float]:
 def normalize_points(
     points: ArrayOrList, *, center: ArrayOrList | None = None, radius: float | None = None
 ) -> np.ndarray:
-    """`(points - center) / radius` as float32, for `build_octree`.
+    """Brings points into the cube [-1, 1] of `build_octree`, as `(points - center) / radius`.
 
-    It is computed in float64, so that map coordinates keep their detail. `center` and `radius`
-    each default to those of `bounding_cube`. A fixed radius gives all scans one voxel size.
+    It is computed in float64, so that map coordinates keep their detail.
+
+    Args:
+        points: `(P, 3)`, in any units.
+        center: `(3,)`. Defaults to that of `bounding_cube`.
+        radius: Defaults to that of `bounding_cube`. A fixed one gives all scans one voxel size.
+
+    Returns:
+        `(P, 3)` in float32.
     """
     check = Checks("normalize_points")
     cloud = _finite_points(check, points)
@@ -41,9 +53,15 @@ def normalize_points(
 
 
 def pad_points(clouds: Iterable[ArrayOrList], size: int) -> np.ndarray:
-    """`(size, 4)` float32 queries for `interpolate`: each cloud's points in turn, with its number.
+    """Joins clouds into a fixed number of queries for `interpolate`.
 
-    The remaining rows are padding, with the number -1.
+    Args:
+        clouds: Each `(P, 3)`.
+        size: The number of queries. More points than that raise `CapacityError`.
+
+    Returns:
+        `(size, 4)` in float32: each cloud's points in turn, with its number. The remaining rows
+        are padding, with the number -1.
     """
     check = Checks("pad_points")
     size = check.integer("size", size, 0)
@@ -69,7 +87,7 @@ def host_array(check: Checks, name: str, value: Any, dtype: type) -> np.ndarray:
 
 
 def refuse_tracer(check: Checks, name: str, value: Any) -> None:
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         check.refuse(name, "be concrete, since this runs on the host", "a tracer", TypeError)
 
 

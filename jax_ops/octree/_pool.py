@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import Checks, wide_dtype
+from jax_ops._checks import Checks, Implementation, wide_dtype
 from jax_ops._row_moves import scatter_add
 from jax_ops.octree._blend import average
 from jax_ops.octree._features import Place, parse_features
@@ -23,28 +23,53 @@ def avg_pool(
     kernel_size: int | Sequence[int] = 2,
     stride: int = 2,
     nonempty: bool = False,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
-    """The mean of the neighbours that exist. Stride 2 gives a row for each non-empty parent."""
+    """The mean of the neighbours that exist.
+
+    Args:
+        x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        stride: 1, or 2 for a row for each non-empty node of `depth - 1`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        `(rows, C)`.
+    """
     check = Checks("avg_pool")
     kernel = parse_kernel(check, kernel_size, stride)
     x, place = parse_features(check, x, octree, depth, nonempty, 1 - kernel[1])
     return _avg_pool(x, octree, options=(place, kernel, check.implementation(implementation)))
 
 
-@_ffi.jit_op(lambda *_: 0)
-def _avg_pool(x: jax.Array, octree: Octree, options: tuple[Place, Any, str]) -> jax.Array:
+@_ffi.jit_op(keeps_sharding_of="no axes")
+def _avg_pool(
+    x: jax.Array, octree: Octree, options: tuple[Place, Any, Implementation]
+) -> jax.Array:
     (depth, nonempty), (extents, stride), implementation = options
     return average(x, 1, octree.neighbors(depth, extents, stride, nonempty), 1e-8, implementation)
 
 
 def global_pool(x: ArrayLike, octree: Octree, depth: int, *, nonempty: bool = False) -> jax.Array:
-    """`(B, C)`: the mean of each cloud's real rows, or 0 if it has none."""
+    """The mean of each cloud's real rows, or 0 if it has none.
+
+    Args:
+        x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+
+    Returns:
+        `(octree.batch_size, C)`.
+    """
     x, place = parse_features(Checks("global_pool"), x, octree, depth, nonempty)
     return _global_pool(x, octree, options=place)
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _global_pool(x: jax.Array, octree: Octree, place: Place) -> jax.Array:
     ids = jnp.asarray(octree.batch_id(*place))
     return cloud_means(x.astype(wide_dtype(x.dtype)), ids, octree.batch_size).astype(x.dtype)

@@ -12,7 +12,7 @@ from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks, wide_dtype
 from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree._features import Place, check_rows, parse_features, parse_place
-from jax_ops.octree._tree import Octree, parse_kernel
+from jax_ops.octree._tree import Octree, nonempty_rows, parse_kernel
 
 
 def along_rows(values: Any, x: jax.Array) -> jax.Array:
@@ -21,9 +21,16 @@ def along_rows(values: Any, x: jax.Array) -> jax.Array:
 
 
 def pad(x: ArrayOrList, octree: Octree, depth: int, *, value: ArrayLike = 0) -> jax.Array:
-    """From rows for the non-empty nodes to rows for all. Empty nodes get `value`, and padding 0.
+    """From rows for the non-empty nodes to rows for all.
 
-    `x` may have any dtype and any further axes, so this serves labels too.
+    Args:
+        x: `(octree.num_rows(depth, True), ...)`, in any dtype, so this serves labels too.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        value: A scalar for the empty nodes. Padding gets 0.
+
+    Returns:
+        `(octree.num_rows(depth), ...)`.
     """
     check = Checks("pad")
     x, place = check.array("x", x), parse_place(check, octree, depth, True)
@@ -37,7 +44,7 @@ def pad(x: ArrayOrList, octree: Octree, depth: int, *, value: ArrayLike = 0) -> 
     return _pad(x, value, octree, options=place.depth)
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _pad(x: jax.Array, value: jax.Array, octree: Octree, depth: int) -> jax.Array:
     empty = octree.mask(depth) & (octree.children(depth) < 0)
     spread, filling = _ffi.batched_together(
@@ -49,16 +56,25 @@ def _pad(x: jax.Array, value: jax.Array, octree: Octree, depth: int) -> jax.Arra
 
 
 def depad(x: ArrayOrList, octree: Octree, depth: int) -> jax.Array:
-    """From rows for all nodes to rows for the non-empty ones, in any dtype."""
+    """From rows for all nodes to rows for the non-empty ones.
+
+    Args:
+        x: `(octree.num_rows(depth), ...)`, in any dtype.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+
+    Returns:
+        `(octree.num_rows(depth, True), ...)`.
+    """
     check = Checks("depad")
     x, place = check.array("x", x), parse_place(check, octree, depth, False)
     check_rows(check, x, octree, place, *x.shape[1:])
     return nonempty_part(x, octree, options=place.depth)
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def nonempty_part(x: jax.Array, octree: Octree, depth: int) -> jax.Array:
-    return gather(x, octree._levels[depth].nonempty_rows)
+    return gather(x, nonempty_rows(octree, depth))
 
 
 def to_columns(
@@ -70,14 +86,26 @@ def to_columns(
     stride: int = 1,
     nonempty: bool = False,
 ) -> jax.Array:
-    """`(rows, taps, C)`: the features of each row of `octree.neighbors`, and 0 where it has -1."""
+    """The features of each row of `octree.neighbors`, and 0 where it has -1.
+
+    Args:
+        x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        stride: 1, or 2 for a row for each non-empty node of `depth - 1`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+
+    Returns:
+        `(rows, taps, C)`.
+    """
     check = Checks("to_columns")
     kernel = parse_kernel(check, kernel_size, stride)
     x, place = parse_features(check, x, octree, depth, nonempty, 1 - kernel[1])
     return _to_columns(x, octree, options=(place, kernel))
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _to_columns(x: jax.Array, octree: Octree, options: tuple[Place, Any]) -> jax.Array:
     (depth, nonempty), (extents, stride) = options
     wide = x.astype(wide_dtype(x.dtype))  # For the sums in its gradient.
@@ -85,7 +113,17 @@ def _to_columns(x: jax.Array, octree: Octree, options: tuple[Place, Any]) -> jax
 
 
 def to_voxels(x: ArrayLike, octree: Octree, depth: int, *, nonempty: bool = False) -> jax.Array:
-    """The dense grid, `(B, x, y, z, C)`, with zeros where there is no row."""
+    """The features on a dense grid, with zeros where there is no row.
+
+    Args:
+        x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
+        octree: From `build_octree`.
+        depth: The depth of `x`.
+        nonempty: Whether features have rows for the non-empty nodes only.
+
+    Returns:
+        `(octree.batch_size, x, y, z, C)`, with `2**depth` cells a side.
+    """
     check = Checks("to_voxels")
     x, place = parse_features(check, x, octree, depth, nonempty)
     if (cells := octree.batch_size * 8**place.depth) >= 2**31:
@@ -93,7 +131,7 @@ def to_voxels(x: ArrayLike, octree: Octree, depth: int, *, nonempty: bool = Fals
     return _to_voxels(x, octree, options=place)
 
 
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _to_voxels(x: jax.Array, octree: Octree, place: Place) -> jax.Array:
     side, cloud = 2**place.depth, octree.batch_id(*place)
     voxel = cloud

@@ -4,59 +4,27 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._checks import AnyArray, Checks
-
-if TYPE_CHECKING:
-    from jax_ops.octree._capacity import Capacity
+from jax_ops._row_moves import gather, module_of
+from jax_ops._unpromised import Tracer
+from jax_ops.octree._capacity import Capacity, parse_batch_size
+from jax_ops.octree._levels import Clouds, Leaves, Level, build_arrays
+from jax_ops.octree._points import refuse_tracer
 
 _PICKLE_FORMAT = 1
 _OFFSETS = {1: (0,), 2: (0, 1), 3: (-1, 0, 1)}
 _BATCH_BIT = 48
 
 
-class Level(NamedTuple):
-    """The int32 arrays of one depth, with -1 on padding. csrc/octree/builder.h has their order."""
-
-    cells: Any  # (rows, 4): x, y, z and the batch id.
-    children: Any  # (rows,)
-    neighbors: Any  # (rows, 27)
-    nonempty_rows: Any  # (non-empty rows,): where each is among all rows.
-    nonempty_neighbors: Any  # (non-empty rows, 27)
-
-
-class Leaves(NamedTuple):
-    """What the points give each non-empty node of the finest depth; 0 on padding."""
-
-    offsets: Any  # The mean point, from the cell's centre, in cells.
-    normals: Any | None
-    features: Any | None
-
-
-def module_of(*arrays: Any) -> Any:
-    """NumPy while everything is on the host, so that a loader's worker starts no JAX backend."""
-    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
-
-
-def take_rows(array: AnyArray, rows: AnyArray, fill: int) -> AnyArray:
-    """`array[rows]`, with `fill` for a row of -1."""
-    xp = module_of(array, rows)
-    if array.shape[0] == 0:
-        return xp.full((*rows.shape, *array.shape[1:]), fill, array.dtype)
-    present = (rows >= 0).reshape(rows.shape + (1,) * (array.ndim - 1))
-    # Clipping alone would do, but checkify would report each -1.
-    return xp.where(present, xp.take(array, xp.maximum(rows, 0), axis=0, mode="clip"), fill)
-
-
 def parse_kernel(check: Checks, kernel_size: Any, stride: Any) -> tuple[tuple[int, ...], int]:
-    return check.integers("kernel_size", kernel_size, 3, 1, 3), check.integer(
-        "stride", stride, 1, 2
-    )
+    """The kernel's x, y and z extents, and its stride."""
+    extents = check.integers("kernel_size", kernel_size, 3, 1, 3)
+    return extents, check.integer("stride", stride, 1, 2)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -67,6 +35,11 @@ class Octree:
     Features at a depth have a row for every node there or, with `nonempty`, for every node that
     contains points. Real rows come first, and any padding after them. As built, the leaves of this
     pytree are NumPy arrays and so are the methods' results; under `jit` they are JAX's.
+
+    Attributes:
+        depth: The finest depth.
+        full_depth: Down to this depth, every cell has a node.
+        batch_size: The number of clouds.
     """
 
     depth: int
@@ -77,41 +50,76 @@ class Octree:
     _leaves: Leaves
 
     def num_rows(self, depth: int, nonempty: bool = False) -> int:
-        """The static number of feature rows, padding included."""
+        """The static number of feature rows, padding included.
+
+        Args:
+            depth: From 0 to the octree's.
+            nonempty: Whether to take only the nodes that contain points.
+        """
         level, nonempty = self._level("num_rows", depth, nonempty)
         return (level.nonempty_rows if nonempty else level.children).shape[-1]
 
     def num_nodes(self, depth: int, nonempty: bool = False) -> AnyArray:
-        """The number of real nodes, as an int32 array."""
+        """The number of real nodes, as an int32 array.
+
+        Args:
+            depth: From 0 to the octree's.
+            nonempty: Whether to take only the nodes that contain points.
+        """
         _, nonempty = self._level("num_nodes", depth, nonempty)
         return self._counts[..., depth, int(nonempty)]
 
     def children(self, depth: int) -> AnyArray:
-        """Each node's rank among the non-empty ones, or -1. Rank r owns rows 8r to 8r + 7 below."""
+        """Each node's rank among the non-empty ones, or -1. Rank r owns rows 8r to 8r + 7 below.
+
+        Args:
+            depth: From 0 to the octree's.
+        """
         return self._level("children", depth)[0].children
 
     def batch_id(self, depth: int, nonempty: bool = False) -> AnyArray:
-        """The cloud of each row; -1 on padding."""
+        """The cloud of each row; -1 on padding.
+
+        Args:
+            depth: From 0 to the octree's.
+            nonempty: Whether to take only the nodes that contain points.
+        """
         return self._cells("batch_id", depth, nonempty)[..., 3]
 
     def coords(self, depth: int, nonempty: bool = False) -> AnyArray:
-        """The x, y, z cell of each row; -1 on padding."""
+        """The x, y, z cell of each row; -1 on padding.
+
+        Args:
+            depth: From 0 to the octree's.
+            nonempty: Whether to take only the nodes that contain points.
+        """
         return self._cells("coords", depth, nonempty)[..., :3]
 
     def mask(self, depth: int, nonempty: bool = False) -> AnyArray:
-        """True on real rows."""
+        """True on real rows.
+
+        Args:
+            depth: From 0 to the octree's.
+            nonempty: Whether to take only the nodes that contain points.
+        """
         level, nonempty = self._level("mask", depth, nonempty)
         return (level.nonempty_rows if nonempty else level.cells[..., 3]) >= 0
 
     def keys(self, depth: int, nonempty: bool = False) -> np.ndarray:
-        """ocnn's int64 keys of the real nodes. Works outside `jit` only."""
+        """ocnn's int64 keys of the real nodes. Works outside `jit` only.
+
+        Args:
+            depth: From 0 to the octree's.
+            nonempty: Whether to take only the nodes that contain points.
+        """
         cells = self._cells("keys", depth, nonempty)
-        if isinstance(cells, jax.core.Tracer):
+        if isinstance(cells, Tracer):
             Checks("Octree.keys").refuse("the octree", "be concrete", "a traced one", TypeError)
         x, y, z, batch = np.asarray(cells, np.int64)[: int(self.num_nodes(depth, nonempty))].T
         keys = batch << _BATCH_BIT
         for bit in range(depth):
-            keys |= ((x >> bit & 1) << 2 | (y >> bit & 1) << 1 | z >> bit & 1) << 3 * bit
+            octant = 4 * ((x >> bit) & 1) + 2 * ((y >> bit) & 1) + ((z >> bit) & 1)
+            keys |= octant << (3 * bit)
         return keys
 
     def neighbors(
@@ -124,6 +132,12 @@ class Octree:
         """The `(rows, taps)` table of each row's neighbours; -1 where absent, and on padding.
 
         With stride 2 it has a row for each non-empty node of `depth - 1`.
+
+        Args:
+            depth: From 0 to the octree's.
+            kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+            stride: 1 or 2.
+            nonempty: Whether to take only the nodes that contain points.
         """
         check = Checks("Octree.neighbors")
         refuse_stack(check, self)
@@ -138,7 +152,7 @@ class Octree:
             offsets = itertools.product(*(_OFFSETS[extent] for extent in extents))
             columns = np.array([9 * x + 3 * y + z + 13 for x, y, z in offsets], np.int32)
             table = module_of(table).take(table, columns, axis=-1)
-        return take_rows(level.children, table, -1) if nonempty and stride == 2 else table
+        return gather(level.children, table, fill=-1) if nonempty and stride == 2 else table
 
     def input_features(self, spec: str = "ND", nonempty: bool = False) -> AnyArray:
         """float32 features at the finest depth, from the points of each node.
@@ -146,6 +160,10 @@ class Octree:
         `spec` picks among these, which always come in this order: N, the mean normal at unit
         length; D, its dot product with L; L, the mean point from the cell's centre, in cells;
         P, the mean point; F, the mean of the points' features.
+
+        Args:
+            spec: The letters, such as "ND".
+            nonempty: Whether to take only the nodes that contain points.
         """
         check = Checks("Octree.input_features")
         refuse_stack(check, self)
@@ -175,16 +193,32 @@ class Octree:
             "F": lambda: features,
         }
         values = xp.concatenate([get() for key, get in channels.items() if key in letters], -1)
-        return values if nonempty else take_rows(values, level.children, 0)
+        return values if nonempty else gather(values, level.children)
 
-    def with_capacity(self, capacity: "Capacity | None") -> "Octree":
+    def with_capacity(self, capacity: Capacity | None) -> "Octree":
         """What `build_octree` gives for the same clouds with this capacity. Runs on the host.
 
         The empty clouds that a larger capacity has added stay in the batch.
-        """
-        from jax_ops.octree._build import rebuild  # That module imports this one.
 
-        return rebuild(self, capacity)
+        Args:
+            capacity: The new shapes, or None for no padding.
+        """
+        check, depths = Checks("Octree.with_capacity"), (self.depth, self.full_depth)
+        refuse_stack(check, self)
+        refuse_tracer(check, "the octree", self.children(0))
+        old = jax.device_get(self)
+        # A larger capacity brings further, empty clouds.
+        wanted = max(self.batch_size, getattr(capacity, "batch_size", 0))
+        size = parse_batch_size(check, wanted, self.batch_size, capacity, *depths)
+        # The centres of the finest cells make the same nodes, and their data carries over.
+        count = int(old.num_nodes(self.depth, True))
+        centres = (old.coords(self.depth, True)[:count] + 0.5) * 2.0 ** (1 - self.depth) - 1
+        ids = np.ascontiguousarray(old.batch_id(self.depth, True)[:count])
+        clouds = Clouds(np.ascontiguousarray(centres, np.float32), ids, size)
+        counts, levels, _ = build_arrays(check, clouds, *depths, capacity)
+        margins = (0, len(levels[-1].nonempty_rows) - count), (0, 0)
+        leaves = jax.tree.map(lambda values: np.pad(values[:count], margins), old._leaves)
+        return freeze(Octree(*depths, size, counts, levels, leaves))
 
     def _level(self, method: str, depth: Any, nonempty: Any = False) -> tuple[Level, bool]:
         check = Checks(f"Octree.{method}")
@@ -194,7 +228,7 @@ class Octree:
     def _cells(self, method: str, depth: int, nonempty: bool) -> AnyArray:
         refuse_stack(Checks(f"Octree.{method}"), self)
         level, nonempty = self._level(method, depth, nonempty)
-        return take_rows(level.cells, level.nonempty_rows, -1) if nonempty else level.cells
+        return gather(level.cells, level.nonempty_rows, fill=-1) if nonempty else level.cells
 
     def __repr__(self) -> str:
         return (
@@ -249,6 +283,11 @@ jax.export.register_pytree_node_serialization(
 )
 jax.export.register_namedtuple_serialization(Level, serialized_name="jax_ops.Octree.Level")
 jax.export.register_namedtuple_serialization(Leaves, serialized_name="jax_ops.Octree.Leaves")
+
+
+def nonempty_rows(octree: Octree, depth: int) -> AnyArray:
+    """Where each non-empty node is among all the rows of its depth; -1 on padding."""
+    return octree._levels[depth].nonempty_rows
 
 
 def freeze(octree: Octree) -> Octree:

@@ -10,9 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import AnyArray, ArrayOrList, Checks, wide_dtype
-from jax_ops._row_moves import gather, scatter_add
-from jax_ops.octree._tree import module_of
+from jax_ops._checks import ArrayOrList, Checks, Implementation, wide_dtype
+from jax_ops._row_moves import as_int32, gather, scatter_add
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ def sparse_conv(
     neighbors: ArrayOrList,
     *,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """`y[i] = sum over k of x[neighbors[i, k]] @ weight[k]`, without a gathered copy of `x`.
 
@@ -59,6 +58,11 @@ def sparse_conv(
 
     Returns:
         `(M, Cout)`, in the dtype of `x`.
+
+    Examples:
+        >>> x, weight = jnp.array([[1.0], [10.0]]), jnp.array([[[1.0]], [[2.0]]])
+        >>> jax_ops.sparse_conv(x, weight, [[0, 1], [1, -1]]).tolist()
+        [[21.0], [10.0]]
     """
     check = Checks("sparse_conv")
     x, weight = check.floats("x", x), check.floats("weight", weight)
@@ -73,15 +77,7 @@ def sparse_conv(
     return _sparse_conv(x, weight, as_int32(table), options=options)
 
 
-def as_int32(indices: AnyArray) -> AnyArray:
-    """With -1 for a wider entry, which must not wrap round into a valid one."""
-    if indices.dtype == np.int32:
-        return indices
-    narrow = indices.astype(np.int32)
-    return module_of(indices).where(narrow.astype(indices.dtype) == indices, narrow, -1)
-
-
-@_ffi.jit_op(lambda *_: 0)
+@_ffi.jit_op(keeps_sharding_of="no axes")
 def _sparse_conv(x: jax.Array, weight: jax.Array, table: jax.Array, options: Options) -> jax.Array:
     return convolve(x, weight, table, None, None, options)
 
@@ -149,9 +145,9 @@ def _plain(
     if options.transposed:
         source = _used_rows(source, table, options)
         parts = jnp.einsum("io,kco->ikc", source, weight, precision=options.precision)
-        result = scatter_add(parts, table, options.x_rows, "xla")
+        result = scatter_add(parts, table, options.x_rows, implementation="xla")
     else:
-        columns = gather(source, table, "xla")
+        columns = gather(source, table, implementation="xla")
         result = jnp.einsum("ikc,kco->io", columns, weight, precision=options.precision)
         result = _used_rows(result, table, options)
     if extra:
@@ -164,7 +160,10 @@ def _plain_weight_gradient(
     x: jax.Array, y: jax.Array, table: jax.Array, _: Any, options: Options
 ) -> jax.Array:
     wide = wide_dtype(x.dtype)
-    columns, y = gather(x.astype(wide), table, "xla"), _used_rows(y, table, options).astype(wide)
+    columns, y = (
+        gather(x.astype(wide), table, implementation="xla"),
+        _used_rows(y, table, options).astype(wide),
+    )
     return jnp.einsum("ikc,io->kco", columns, y, precision=options.precision)
 
 

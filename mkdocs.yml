@@ -1,0 +1,42 @@
+site_name: jax_ops
+site_description: Native CPU and CUDA kernels for JAX
+site_dir: build/site
+use_directory_urls: false
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - toc: { permalink: true, toc_depth: 2 }
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 2
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            docstring_section_style: list
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            filters: ["!^_", "^__call__$", "!^tree_(un)?flatten$"]
+
+nav:
+  - index.md
+  - Basics: [ops.md, transformations.md, flax.md, porting.md, examples.md]
+  - Ops: [prroi.md, lsq.md, dropout.md, group_norm.md, octree.md, octree_networks.md]
+  - Reference: [reference/ops.md, reference/octree.md, reference/nnx.md, reference/linen.md]
+  - Project: [benchmarks.md, gpu.md, architecture.md, building.md]
