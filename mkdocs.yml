@@ -35,7 +35,7 @@ plugins:
             filters: ["!^_", "^__call__$", "!^tree_(un)?flatten$"]
 
 nav:
-  - index.md
+  - Home: index.md
   - Basics: [ops.md, transformations.md, flax.md, porting.md, examples.md]
   - Ops: [prroi.md, lsq.md, dropout.md, group_norm.md, octree.md, octree_networks.md]
   - Reference: [reference/ops.md, reference/octree.md, reference/nnx.md, reference/linen.md]

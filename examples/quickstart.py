@@ -47,29 +47,29 @@ gradient = jax.jit(jax.grad(lambda x: jax_ops.dropout(key, x, 0.25).sum()))(left
 same = jnp.array_equal(gradient != 0, jax_ops.dropout_mask(key, left.shape, 0.25))
 print(f"  {jnp.mean(gradient == 0):.1%} dropped; the gradient follows the mask: {same}")
 
-print("GroupNorm + SiLU: learn the scale and bias that turn a dim copy back into the photograph")
-small = left[None, ::4, ::4]
-dim = 0.2 * small + 0.1
+print("GroupNorm + SiLU: learn the scale and bias that turn a dim copy back into a crop")
+crop = left[None, 100:228, 450:578]
+dim = 0.2 * crop + 0.1
 
 
 def exposure_error(both: jax.Array) -> jax.Array:
-    return mismatch(jax_ops.group_norm_silu(dim, both[0], both[1], num_groups=3), small)
+    return mismatch(jax_ops.group_norm_silu(dim, both[0], both[1], num_groups=3), crop)
 
 
 descend(exposure_error, jnp.array([[1.0] * 3, [0.0] * 3]), 0.5, 100)
 
-print("Residual block: learn two convolutions that take the noise off a small copy")
-grainy = small + 0.2 * jax.random.normal(key, small.shape)
+print("Residual block: learn two convolutions that take the noise off that crop")
+grainy = crop + 0.2 * jax.random.normal(key, crop.shape)
 
 
 def grain_error(kernels: jax.Array) -> jax.Array:
     norm = {"scale": jnp.ones(3), "bias": jnp.ones(3)}
     first, second = ({"kernel": kernel, "bias": jnp.zeros(3)} for kernel in kernels)
     params = {"norm1": norm, "conv1": first, "norm2": norm, "conv2": second}
-    return mismatch(jax_ops.resblock(grainy, params, epsilon=1e-5, num_groups=1), small)
+    return mismatch(jax_ops.resblock(grainy, params, epsilon=1e-5, num_groups=1), crop)
 
 
-descend(grain_error, jnp.zeros((2, 3, 3, 3, 3)).at[0, 1, 1].set(jnp.eye(3)), 0.05, 500)
+descend(grain_error, jnp.zeros((2, 3, 3, 3, 3)).at[0, 1, 1].set(jnp.eye(3)), 0.04, 200)
 
 print("Octree convolution: learn a 3x3x3 filter that removes noise from a point cloud's colours")
 points, colours = stereo.point_cloud()

@@ -132,7 +132,7 @@ def dropout_with_mask(
     if check.flag("deterministic", deterministic):
         return _evaluate(x, rate, upscale)
     keep = mask.astype(bool).reshape((1,) * (x.ndim - mask.ndim) + mask.shape)
-    return _apply_stored(x, keep, rate, options=upscale)
+    return _apply_stored(x, keep, rate, upscale)
 
 
 def _parse_rate(check: Checks, rate: Any) -> AnyArray:
@@ -221,9 +221,11 @@ def _apply(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax
     return jnp.where(keep, x.astype(rate.dtype) * factor, 0).astype(x.dtype)
 
 
-@_ffi.jit_op(keeps_sharding_of="all axes")
+@jax.jit(static_argnames="upscale")
 def _apply_stored(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax.Array:
-    x = _ffi.batched_with(x, keep, rate)
+    # Under explicit sharding JAX's own rules give the result's, from both `x` and the mask.
+    if not any(jax.typeof(array).sharding.mesh.explicit_axes for array in (x, keep, rate)):
+        x = _ffi.batched_with(x, keep, rate)
     return _apply(x, keep, _clip_rate(rate, x.dtype), upscale)
 
 

@@ -52,6 +52,10 @@ def automatic_groups(ctx: mlir.LoweringRuleContext) -> list[list[int]]:
     return devices.reshape(np.prod(devices.shape[: len(manual)], dtype=int), -1).tolist()
 
 
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def varying_axes(value: Any) -> frozenset[Any]:
     """Under `shard_map`, the mesh axes along which an array, or its type, differs."""
     aval = value if isinstance(value, ShapedArray) else jax.typeof(value)

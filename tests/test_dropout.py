@@ -8,7 +8,7 @@ import pytest
 
 from contract import Case, Contract
 from jax_ops import _dropout, dropout, dropout_mask, dropout_with_mask
-from sharding import Layout
+from sharding import Layout, mesh_of
 from support import (
     DATA,
     WIDE_LOAD,
@@ -214,6 +214,15 @@ def test_a_key_is_used_up(implementation):
             with pytest.raises(jax.errors.KeyReuseError):
                 wrap(lambda key: two_draws(key, key))(jax.random.key(0))
         jax.grad(lambda x: dropout(jax.random.key(1), x, 0.5, **options).sum())(x)
+
+
+@pytest.mark.transformation
+def test_a_stored_mask_transposes_and_lends_its_explicit_sharding():
+    x, mask = np.ones((4, 2), np.float32), np.arange(8).reshape(4, 2) % 3 > 0
+    assert_equal(jax.linear_transpose(lambda x: dropout_with_mask(x, mask, 0.5), x)(x)[0], 2 * mask)
+    with jax.set_mesh(mesh_of("Explicit")):
+        y = dropout_with_mask(x, jax.device_put(mask, jax.P("a")), 0.5)
+    assert y.sharding.spec[0] == "a"
 
 
 def test_evaluation_needs_no_key(rng):

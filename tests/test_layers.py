@@ -414,6 +414,18 @@ def test_dropout_replaces_flaxs_in_linen():
     assert_equal(our_linen.Dropout(0.5).apply({}, x, False, KEY), jax_ops.dropout(KEY, x, 0.5))
 
 
+@pytest.mark.parametrize("spec", [s for s in LAYERS if s.has_dtype], ids=lambda s: s.name)
+def test_a_layer_pickled_without_promote_dtype_still_runs(spec, x):
+    def run():
+        layer = spec.nnx()
+        for _, part in nnx.iter_modules(layer):
+            if not isinstance(part, nnx.Linear | nnx.Conv):
+                vars(part).pop("promote_dtype", None)
+        return layer(x, *spec.more(x))
+
+    assert jax.eval_shape(run).dtype == x.dtype
+
+
 def test_metadata_reaches_its_variables(spec):
     owners = {"kernel": "kernel", "scale": "scale", "bias": "bias", "initial_scale": "scale"}
     expected = {

@@ -26,6 +26,12 @@ def write_commented_ply(path, encoding, **options):
     path.write_bytes(path.read_bytes().replace(b"COMMENT", comment))
 
 
+def write_ply_with_carriage_returns(path):
+    write_ply(path)
+    header, end, body = path.read_bytes().partition(b"end_header\n")
+    path.write_bytes((header + end).replace(b"\n", b"\r") + body)
+
+
 def write_las(path, classes=GROUND * -4 + 6, point_format=3, withheld=(0, 0, 0, 0)):
     data = laspy.create(point_format=point_format)
     data.header.offsets, data.header.scales = POINTS.min(0), [0.01] * 3
@@ -58,6 +64,7 @@ def cut_short(path, write, missing):
         ("a.ply", lambda path: write_ply(path, "LABEL", axes="XYZ")),
         ("a.ply", lambda path: write_commented_ply(path, "utf-8", text=True)),
         ("a.ply", lambda path: write_commented_ply(path, "cp1252")),
+        ("a.ply", write_ply_with_carriage_returns),
         ("a.npz", lambda path: write_npz(path, labels=GROUND, notes=np.array([{}]))),
         ("a.las", write_las),
         ("a.LAZ", lambda path: write_las(path, point_format=6)),

@@ -394,6 +394,29 @@ def test_empty_inputs(name, tree, channels):
     assert y.shape[-1] == channels and not y.any() and vjp(y)[0].shape == x.shape
 
 
+@pytest.mark.transformation
+@pytest.mark.parametrize("name", ["pad", "global_pool", "to_columns", "to_voxels"])
+def test_a_plain_linear_map_transposes(name, rng):
+    op, reference = LINEAR[name]
+    x, weights = np.nan_to_num(features(rng, TREE, 3, True)), reference(TREE, 3, True)
+    dy = normal(rng, (*weights.shape[:-1], 3))
+    (dx,) = jax.linear_transpose(lambda x: op(x, TREE, 3, nonempty=True), x)(dy)
+    assert_close(dx, np.tensordot(weights, f64(dy), [range(dy.ndim - 1)] * 2))
+
+
+@pytest.mark.transformation
+def test_padding_and_max_pooling_export_without_a_waiver_for_any_batch(rng):
+    def member(x, value):
+        return octree.max_pool(octree.pad(x, TREE, 3, value=value), TREE, 3).sum()
+
+    step = jax.jit(jax.grad(lambda *both: jax.vmap(member, (0, None))(*both).sum(), (0, 1)))
+    xs, value = normal(rng, (2, TREE.num_rows(3, True), 3)), np.float32(0.5)
+    batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *xs.shape[1:]), xs.dtype)
+    jax.tree.map(
+        assert_close, jax.export.export(step)(batch, value).call(xs, value), step(xs, value)
+    )
+
+
 def test_the_points_gradient_against_finite_differences(x64, rng):
     x, points = f64(features(rng, TREE, 3, False)), f64(QUERIES)
     op = jax.jit(lambda points: octree.interpolate(x, TREE, 3, points=points).sum(1))

@@ -17,7 +17,7 @@ if [ ! -x "$work/python" ]; then
   rm -rf "$root" "$packages"
   mmdebstrap --quiet --variant=extract --architectures=arm64 \
     --include=python3,libpython3-dev,libstdc++6 bookworm "$root"
-  python -m pip install --quiet --disable-pip-version-check --target "$packages" \
+  python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --target "$packages" \
     --python-version 3.11 --only-binary :all: --platform manylinux2014_aarch64 \
     --platform manylinux_2_27_aarch64 --platform manylinux_2_28_aarch64 \
     jax==0.10.2 nanobind pytest

@@ -131,10 +131,11 @@ def _read_npz(path: pathlib.Path) -> _Contents:
 def _read_ply(path: pathlib.Path) -> _Contents:
     # plyfile takes only an ASCII header, though comments come in any encoding. It is quick only on
     # a real file, which it maps into memory.
-    header, end, body = path.read_bytes().partition(b"\nend_header")
+    header, end, body = path.read_bytes().partition(b"end_header")
     with tempfile.TemporaryDirectory() as folder:
         copy = pathlib.Path(folder, path.name)
-        copy.write_bytes(header.decode("ascii", "ignore").encode() + end + body)
+        escaped = header.decode("utf-8-sig", "replace").encode("ascii", "backslashreplace")
+        copy.write_bytes(escaped + end + body)
         vertices = plyfile.PlyData.read(copy)["vertex"].data
         fields = _Fields(path, vertices, vertices.dtype.names)
         return fields.with_labels(np.column_stack([fields[axis] for axis in "xyz"]))

@@ -27,6 +27,10 @@ class Options:
         """What the op's native kernels are told."""
         return {}
 
+    def exports_as_twin(self) -> bool:
+        """True where users rely on plain JAX, which exports with no waiver and with any shapes."""
+        return False
+
     def under_vmap(self, is_mapped: Sequence[bool]) -> "Options":
         """The options of the call that a `vmap` over some of the operands makes."""
         return self
@@ -153,12 +157,15 @@ class Kernel:
     ) -> Any:
         backend = backends.BACKENDS.get(platform) if platform else None
         has_kernel = backend is not None and self.name in backend.module.handlers
-        if options.implementation != "xla" and platform and has_kernel:
+        wants_kernel = options.implementation != "xla"
+        if wants_kernel and not has_kernel:
+            self._report_missing(platform, ctx, options)
+        if options.exports_as_twin() and _unpromised.is_exporting(ctx):
+            wants_kernel = False
+        if wants_kernel and has_kernel and platform:
             attributes = dict(options.attributes())
             call = CustomCall(platform, self.name, attributes, mapped, split, self._indexed)
             return _lower_native(call, ctx, *operands)
-        if options.implementation != "xla":
-            self._report_missing(platform, ctx, options)
         twin = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
         return mlir.lower_fun(twin, multiple_results=True)(ctx, *operands)
 

@@ -15,6 +15,10 @@ from jax_ops._unpromised import Primitive, ShapedArray, ad, batching, mlir
 @dataclasses.dataclass(frozen=True)
 class _Options(Options):
     axes: range
+    is_of_repeats: bool = False
+
+    def exports_as_twin(self) -> bool:
+        return self.is_of_repeats  # Ops that are otherwise plain JAX have such sums too.
 
 
 def _total_type(x: Any, options: _Options) -> list[tuple[list[int], Any]]:
@@ -29,11 +33,11 @@ _sum = Kernel(
 )
 
 
-def ordered_sum(x: jax.Array, axes: range, implementation: Implementation = "auto") -> jax.Array:
+def ordered_sum(x: jax.Array, axes: range) -> jax.Array:
     """The sum over adjacent axes, which stay with size 1, in the wide dtype."""
     if all(x.shape[axis] == 1 for axis in axes):
         return x.astype(wide_dtype(x.dtype))
-    return _sum(x, options=_Options(implementation, axes), split=x.ndim)[0]
+    return _sum(x, options=_Options("auto", axes), split=x.ndim)[0]
 
 
 def repeat(x: jax.Array, count: int, implementation: Implementation = "auto") -> jax.Array:
@@ -60,7 +64,8 @@ def _batch_repeat(operands: Sequence[Any], axes: Sequence[int], count: int) -> t
 def _transpose_repeat(cotangent: Any, x: Any, count: int) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [None]
-    return [ordered_sum(cotangent, range(1))[0].astype(cotangent.dtype)]
+    (total,) = _sum(cotangent, options=_Options("auto", range(1), True), split=cotangent.ndim)
+    return [total[0].astype(cotangent.dtype)]
 
 
 _repeat_p = Primitive("jax_ops_repeat")
@@ -104,9 +109,14 @@ def _batched_with_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params:
     return batched_with(*primals, **params), tangents[0]
 
 
+def _transpose_batched_with(cotangent: Any, x: Any, *others: Any, **_: Any) -> list[Any]:
+    return [cotangent if ad.is_undefined_primal(x) else None, *[None] * len(others)]
+
+
 _batched_with_p = Primitive("jax_ops_batched_with")
 _batched_with_p.def_impl(lambda x, *others, **_: x)
 _batched_with_p.def_abstract_eval(lambda x, *others, **_: x)
 batching.primitive_batchers[_batched_with_p] = _batch_with
 ad.primitive_jvps[_batched_with_p] = _batched_with_jvp
+ad.primitive_transposes[_batched_with_p] = _transpose_batched_with
 mlir.register_lowering(_batched_with_p, lambda ctx, x, *others, **_: [x])

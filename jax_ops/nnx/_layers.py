@@ -164,6 +164,8 @@ class GroupNormSiLU(nnx.Module):
         (2, 8, 8, 64)
     """
 
+    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
+
     def __init__(
         self,
         num_features: int,
@@ -238,6 +240,8 @@ class ResBlock(nnx.Module):
         >>> block(jnp.ones((2, 4, 4, 32)), jnp.ones((2, 8))).shape
         (2, 4, 4, 64)
     """
+
+    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
 
     def __init__(
         self,

@@ -24,6 +24,8 @@ class _Convolution(nnx.Module):
     _torch_names: ClassVar = {"kernel": "weights"}
     _torch_axes: ClassVar = {"kernel": (0, 1, 2)}
 
+    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
+
     def __init__(
         self,
         in_features: int,
@@ -164,6 +166,8 @@ class OctreeBatchNorm(nnx.Module):
         bias_metadata: Keywords for the `nnx.Param` of `bias`.
     """
 
+    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
+
     def __init__(
         self,
         num_features: int,
@@ -242,6 +246,8 @@ class OctreeGroupNorm(nnx.Module):
 
     _torch_names: ClassVar = {"scale": "weights"}
     _torch_axes: ClassVar = {"scale": (None, 0), "bias": (None, 0)}
+
+    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """LSQ as a layer, and Flax's linear layers with it on their kernel and input."""
 
+import copy
 from collections.abc import Hashable
 from typing import Any
 
@@ -46,6 +47,8 @@ class LSQ(nnx.Module):
         >>> layer(jnp.array([0.1, -0.9, 0.5])).tolist(), float(layer.step)
         ([0.0, -1.0, 0.0], 1.0)
     """
+
+    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
 
     def __init__(
         self,
@@ -129,7 +132,6 @@ class LSQ(nnx.Module):
 class Quantized(nnx.Module):
     """What the quantised layers add to Flax's, which come after it among their bases."""
 
-    mask: Any
     kernel: nnx.Param[jax.Array]
 
     def __init__(
@@ -167,24 +169,6 @@ class Quantized(nnx.Module):
     def _example_rank(self) -> int:
         return 1 + len(getattr(self, "kernel_size", ()))
 
-    # Flax's layers pass their input and kernel through `promote_dtype` just before the product, so
-    # that is where they are quantised. The user's own function is stored under the same name.
-    @property
-    def promote_dtype(self) -> Any:
-        return self._quantize_and_promote
-
-    @promote_dtype.setter
-    def promote_dtype(self, function: Any) -> None:
-        vars(self)["promote_dtype"] = function
-
-    def _quantize_and_promote(self, arrays: tuple[Any, ...], **options: Any) -> Any:
-        inputs, _, bias = arrays
-        # The step is fitted to the whole kernel, so a convolution's mask comes second.
-        kernel = self.weight_quantizer(self.kernel[...])
-        if getattr(self, "mask", None) is not None:
-            kernel *= self.mask
-        return vars(self)["promote_dtype"]((inputs, kernel, bias), **options)
-
     def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         """Applies the float layer to the quantised input, with the quantised kernel.
 
@@ -194,7 +178,11 @@ class Quantized(nnx.Module):
             **kwargs: Passed on to the float layer, such as `out_sharding`.
         """
         inputs = inputs if self.input_quantizer is None else self.input_quantizer(inputs)
-        return super().__call__(inputs, *args, **kwargs)  # type: ignore[misc]
+        # Flax's hooks see the kernel only after its mask or its cast, and belong to the user. So a
+        # shallow copy of this layer, with the quantised kernel, does the float layer's work.
+        stand_in = copy.copy(self)
+        vars(stand_in)["kernel"] = self.weight_quantizer(self.kernel[...])
+        return super(Quantized, stand_in).__call__(inputs, *args, **kwargs)  # type: ignore[misc]
 
 
 class QuantLinear(Quantized, nnx.Linear):

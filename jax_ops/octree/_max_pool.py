@@ -14,6 +14,11 @@ from jax_ops.octree._rows import nonempty_part
 from jax_ops.octree._tree import Octree, nonempty_rows
 
 
+class _Options(_ffi.Options):
+    def exports_as_twin(self) -> bool:
+        return True
+
+
 def max_pool(
     x: ArrayLike,
     octree: Octree,
@@ -55,7 +60,7 @@ def _max_pool(x: jax.Array, octree: Octree, options: tuple[Place, bool, Implemen
     if implementation == "xla":
         y, octants = _plain(x, table, real, _ffi.Options(implementation))
     else:
-        y, octants = _native(x, table, real, rows, _ffi.Options(implementation))
+        y, octants = _native(x, table, real, rows, _Options(implementation))
     y = y if place.nonempty else gather(y, octree.children(place.depth - 1))
     return (y, octants) if return_indices else y
 
