@@ -1,5 +1,6 @@
 """Results as a picture: bars of speed-ups, or curves for a sweep."""
 
+import math
 import pathlib
 from collections.abc import Sequence
 
@@ -26,14 +27,19 @@ def draw(run: Run, path: pathlib.Path) -> None:
     device = run.machine.get("device", "")
     if device == "CPU":
         device = "{} cores of {}".format(*map(run.machine.get, ("cores", "processor")))
-    figure.suptitle(f"Forward and backward on {device} ({run.machine.get('kernels')})")
+    title = f"Forward and backward on {device} ({run.machine.get('kernels')})"
+    if run.machine.get("freed memory") == "kept in the heap":
+        title += ", with a retuned allocator"
+    figure.suptitle(title)
     figure.savefig(path, dpi=100)
 
 
 def _bars(results: Sequence[Result]) -> Figure:
     groups = []
     for result in results:
-        roles = "plain" if result.best("plain") else "twin", "peer", "compiled"
+        # The twin is plain JAX too, and for some ops the fastest.
+        in_jax = min(("plain", "twin"), key=lambda role: result.speed_up(role) or math.inf)
+        roles = in_jax, "peer", "compiled"
         if bars := [(role, best) for role in roles if (best := result.best(role))]:
             groups.append((result, bars))
     if not groups:

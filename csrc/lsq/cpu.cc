@@ -166,11 +166,11 @@ class Pass {
       const int64_t columns = std::min(pitch, width - left);
       const int64_t end = std::min(size, start + kTileRows * width);
       // A wide table and its sums overflow the first-level cache, so rows share each visit.
-      while (start < end) {
-        const int count = columns >= 1024 && start + 3 * width + columns <= end ? 4 : 1;
-        AddRows(StretchAt(member, start), count, width, std::min(columns, size - start), table,
-                sums);
-        start += count * width;
+      for (; columns >= 1024 && start + 3 * width + columns <= end; start += 4 * width) {
+        AddRows<4>(StretchAt(member, start), width, columns, table, sums);
+      }
+      for (; start < end; start += width) {
+        AddRows<1>(StretchAt(member, start), width, std::min(columns, size - start), table, sums);
       }
     };
     const double cost = kElementCost * size / (down * across) + pitch;
@@ -192,15 +192,15 @@ class Pass {
     }
   }
 
-  static void AddRows(const Stretch rows, int count, int64_t width, int64_t columns, const A* table,
-                      A* sums) {
+  template <int kRows>
+  static void AddRows(const Stretch rows, int64_t width, int64_t columns, const A* table, A* sums) {
     ForVectors<A>(columns, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
       const int64_t first = 2 * at, second = first + kLanes<A>;
       V scale_sum = kBackward ? Load(sums + first) : V{};
       V zero_point_sum = kBackward ? Load(sums + second) : V{};
       const V scale = Load(table + first), zero_point = Load(table + second);
 #pragma GCC unroll 1
-      for (int row = 0; row < count; ++row) {
+      for (int row = 0; row < kRows; ++row) {
         rows.Step(at + row * width, lanes, scale, zero_point, scale_sum, zero_point_sum);
       }
       if constexpr (kBackward) {
