@@ -145,7 +145,8 @@ def _upsample(x: jax.Array, octree: Octree, options: _Options) -> jax.Array:
     # A child's centre is a quarter of the way from its parent's to the neighbours on its side.
     steps = _OCTANTS if method == "linear" else _OCTANTS[:1]
     columns = ((2 * _OCTANTS[:, None] - 1) * steps[None]) @ np.array([9, 3, 1]) + 13
-    table: Any = jnp.asarray(around)[:, columns.ravel()].reshape(-1, len(steps))
+    # With plain indexing, jax 0.12.2 fails on this constant inside a partly manual shard_map.
+    table: Any = jnp.take(around, columns.ravel(), axis=1, mode="clip").reshape(-1, len(steps))
     if nonempty:
         table = gather(table, nonempty_rows(octree, depth + 1), fill=-1)
     weights = np.where(steps, 0.25, 0.75).prod(1)[None]
