@@ -100,10 +100,11 @@ $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jax_ops needs Python 3.11 or later: name one with PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
-# Installs the list of requirements at a place in pyproject.toml.
+# Installs the list of requirements at a place in pyproject.toml. Most of their files are never
+# imported, so Python compiles the rest on first use.
 define install
 	@$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); print(*$(1), sep="\n")' > $@.txt
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $@.txt $(2)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -r $@.txt $(2)
 	@mv $@.txt $@
 endef
 
@@ -119,4 +120,4 @@ $(VENV)/docs.stamp: $(VENV)/tools.stamp
 $(VENV)/dev.stamp: $(VENV)/examples.stamp
 	$(call install,p["project"]["optional-dependencies"]["dev"])
 	@# The tests read only its headers, so its heavy dependencies stay out.
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps nvidia-cutlass==4.2.0.0
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps nvidia-cutlass==4.2.0.0

@@ -35,6 +35,12 @@ def as_int32(table: AnyArray) -> AnyArray:
     return module_of(table).where(narrow.astype(table.dtype) == table, narrow, -1)
 
 
+def is_present(table: AnyArray, rows: Any) -> Any:
+    """Which entries name one of `rows` rows. That number may be symbolic, or beyond int32."""
+    last = rows - 1 if jax.export.is_symbolic_dim(rows) else min(rows, 2**31) - 1
+    return (table >= 0) & (table <= last)
+
+
 def gather(
     x: AnyArray, table: AnyArray, *, fill: int = 0, implementation: Implementation = "auto"
 ) -> Any:
@@ -46,14 +52,14 @@ def gather(
     found: Any
     if xp is np:
         found = np.zeros((*table.shape, *x.shape[1:]), x.dtype)
-        is_present = (table >= 0) & (table < len(x))
-        found[is_present] = x[table[is_present]]
+        present = is_present(table, len(x))
+        found[present] = x[table[present]]
     else:
         found = _move_rows(x, table, options=(_gather, x.shape[0], implementation))
     if fill == 0:
         return found
-    is_present = (table >= 0) & (table < x.shape[0])
-    return xp.where(is_present.reshape(table.shape + (1,) * (x.ndim - 1)), found, fill)
+    present = is_present(table, x.shape[0])
+    return xp.where(present.reshape(table.shape + (1,) * (x.ndim - 1)), found, fill)
 
 
 def scatter_add(

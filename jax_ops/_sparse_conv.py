@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks, Implementation, wide_dtype
-from jax_ops._row_moves import as_int32, gather, scatter_add
+from jax_ops._row_moves import as_int32, gather, is_present, scatter_add
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,14 +126,8 @@ def _is_narrow(groups: int, *widths: int) -> bool:
 # The plain-JAX definition. A row that the table does not use may hold NaN, hence the selections.
 
 
-def _present(table: jax.Array, options: Options) -> jax.Array:
-    rows = options.x_rows
-    last = rows - 1 if jax.export.is_symbolic_dim(rows) else min(rows, 2**31) - 1
-    return (table >= 0) & (table <= last)
-
-
 def _used_rows(y: jax.Array, table: jax.Array, options: Options) -> jax.Array:
-    return jnp.where(_present(table, options).any(1, keepdims=True), y, 0)
+    return jnp.where(is_present(table, options.x_rows).any(1, keepdims=True), y, 0)
 
 
 def _plain(

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 import pytest
+from mismatches import assert_mismatches_are_refused
 
-from contract import assert_mismatches_are_refused
 from jax_ops._ffi import batched_with, ordered_sum
 from support import assert_close, f64, kernel_calls, normal, wide
 

@@ -1,6 +1,7 @@
 """Loads the native modules and registers their kernels with XLA, without starting a backend."""
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import os
@@ -88,6 +89,7 @@ def runtime_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
+@functools.cache
 def check_ffi_version(built: tuple[int, ...]) -> None:
     """A handler that the runtime refuses would stop the whole platform from starting."""
     running = runtime_ffi_version()

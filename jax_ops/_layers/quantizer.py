@@ -53,16 +53,7 @@ class Quantizer:
 
     @classmethod
     def of(cls, layer: LsqConfig) -> "Quantizer":
-        return cls(
-            layer.bits,
-            layer.signed,
-            layer.axis,
-            layer.learn_zero_point,
-            layer.example_rank,
-            layer.axis_name,
-            layer.convention,
-            layer.implementation,
-        )
+        return cls(**{field.name: getattr(layer, field.name) for field in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
         _check.integer("bits", self.bits, 2 if _check.flag("signed", self.signed) else 1, 24)
