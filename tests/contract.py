@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify
-from mismatches import assert_mismatches_are_refused
 
 import jax_ops
 from jax_ops._ffi import backends
+from mismatches import assert_mismatches_are_refused
 from sharding import ShardingContract
 from support import (
     assert_close,
@@ -47,7 +47,6 @@ class Case:
 
     # Splits the gradient of an argument that packs several arrays, so that each has its own scale.
     unpack: dict[int, Callable] = dataclasses.field(default_factory=dict)
-    cpu_only: bool = False  # Whether its kernels have no CUDA form.
 
     def function(self, implementation):
         return functools.partial(self.op, implementation=implementation)
@@ -383,28 +382,21 @@ class Contract(ShardingContract):
         if "cuda" not in backends.BACKENDS:
             pytest.skip("built without nvcc")
         inputs, _ = case.sample(rng)
-        if case.cpu_only:
-            assert_no_kernel_on("cuda", case, inputs)
-        else:
-            called = set(own_kernels(lowered_for("cuda", case, "ffi", inputs)))
-            assert set(case.kernels) == called <= set(backends.BACKENDS["cuda"].module.handlers)
+        called = set(own_kernels(lowered_for("cuda", case, "ffi", inputs)))
+        assert set(case.kernels) == called <= set(backends.BACKENDS["cuda"].module.handlers)
 
     @pytest.mark.transformation
     def test_other_platforms_get_plain_jax(self, case, rng):
-        assert_no_kernel_on("tpu", case, case.sample(rng)[0])
+        inputs, _ = case.sample(rng)
+        assert kernel_calls(lowered_for("tpu", case, "auto", inputs)) == []
+        if case.kernels:
+            with pytest.raises(ValueError, match="must be 'auto' or 'xla' on tpu, where"):
+                lowered_for("tpu", case, "ffi", inputs)
 
 
 def lowered_for(platform, case, implementation, inputs):
     traced = jax.jit(case.with_gradients(case.function(implementation))).trace(*inputs)
     return traced.lower(lowering_platforms=(platform,)).as_text()
-
-
-def assert_no_kernel_on(platform, case, inputs):
-    called = kernel_calls(lowered_for(platform, case, "auto", inputs))
-    assert set(called) <= ({"ordered_sum"} if platform == "cuda" else set())
-    if case.kernels:
-        with pytest.raises(ValueError, match=f"must be 'auto' or 'xla' on {platform}, where"):
-            lowered_for(platform, case, "ffi", inputs)
 
 
 def from_every_contract(table):

@@ -20,6 +20,7 @@ from flax.traverse_util import flatten_dict
 import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
+import scratch_sizes
 from jax_ops import octree
 
 CLOUDS = [np.sin(np.arange(3.0 * count) ** 2).reshape(count, 3) ** 3 for count in (14, 6)]
@@ -127,6 +128,11 @@ def programs():
         ),
         "interpolate": four_of(
             lambda x, points: octree.interpolate(x, TREE, 2, points=points), rows(2, 2), QUERIES
+        ),
+        "interpolate_on_the_kernel": four_of(
+            lambda x, points: octree.interpolate(x, TREE, 2, points=points, implementation="ffi"),
+            rows(2, 2),
+            QUERIES,
         ),
         "max_pool": four_of(lambda x: octree.max_pool(x, TREE, 3, nonempty=True), rows(3, 2, True)),
     }
@@ -268,6 +274,7 @@ def main(folder, *names):
     kinds = {
         "programs": (record_program, programs()),
         "trees": (record_octree_argument, {"octree_argument": ()}),
+        "scratch": (scratch_sizes.record, {"cuda_scratch": ()}),
         "nnx": (record_nnx, nnx_layers()),
         "linen": (record_linen, linen_layers()),
     }

@@ -51,6 +51,13 @@ def runs_cuda_kernels():
     return jax.default_backend() == "gpu" or backends.BACKENDS["cpu"].name == "emulator"
 
 
+def has_tf32():
+    """sm_75 lacks it, and takes the exact path."""
+    if jax.default_backend() == "gpu":
+        return float(jax.devices()[0].compute_capability) >= 8
+    return runs_cuda_kernels() and os.environ.get("JAX_OPS_EMULATOR_SM") != "75"
+
+
 def recorded(folder, pattern="*"):
     """The arguments of `pytest.mark.parametrize` for a folder of recorded vectors."""
     paths = sorted((DATA / folder).glob(f"{pattern}.npz"))

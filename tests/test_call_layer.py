@@ -9,9 +9,9 @@ import pytest
 from packaging.requirements import Requirement
 
 import jax_ops
-from jax_ops._ffi import backends, kernel
+from jax_ops._ffi import backends
 from sharding import mesh_of
-from support import ROOT, assert_equal, kernel_calls, normal, run_pytest, run_python
+from support import ROOT, assert_equal, normal, run_pytest, run_python
 
 AVAILABLE = backends.host.instruction_sets()
 REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
@@ -102,19 +102,6 @@ for call in (
         call()
 """
     run_python("-c", program)
-
-
-def test_without_cuda_kernels_a_gpu_warns_once_and_uses_plain_jax(monkeypatch):
-    monkeypatch.delitem(backends.BACKENDS, "cuda", raising=False)
-    kernel._warn_of_plain_jax.cache_clear()
-
-    def lower(size):
-        traced = jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)).trace(np.ones(size))
-        return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-    with pytest.warns(UserWarning, match="no CUDA kernels"):
-        assert kernel_calls(lower(3)) == []
-    lower(4)  # A second warning would be an error.
 
 
 @pytest.mark.parametrize("shape", [(8, 12, 6), (7, 5, 6)])

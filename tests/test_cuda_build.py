@@ -1,5 +1,7 @@
 """What nvcc made of the kernels. `make test` keeps the PTX, and fails if ptxas reports a spill."""
 
+import dataclasses
+import functools
 import importlib
 import re
 import shutil
@@ -9,18 +11,24 @@ import pytest
 
 from builds import BUILD
 from jax_ops._ffi import backends
+from tools import kernel_budgets, sass
 from tools.gpu_check import OPS
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
-def kernels(request):
+@functools.cache
+def kernels_for(architecture):
     """The PTX of each kernel, by its mangled name."""
-    paths = list(BUILD.glob(f"ptx/*/*.compute_{request.param}.ptx"))
+    paths = list(BUILD.glob(f"ptx/*/*.compute_{architecture}.ptx"))
     assert paths, "run `make test-build`"
     entries = [entry for path in paths for entry in path.read_text().split(".entry ")[1:]]
     return {entry.split("(")[0]: entry for entry in entries}
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def kernels(request):
+    return kernels_for(request.param)
 
 
 def test_the_module_loads_without_a_driver():
@@ -37,6 +45,43 @@ def test_kernels_use_the_intended_instructions(kernels, name, count, instruction
     assert len(chosen) == count
     for instruction in instructions:
         assert all(re.search(instruction, code) for code in chosen), instruction
+
+
+def test_sm_75_has_every_kernel_and_multiplies_float16_on_tensor_cores():
+    old, new = kernels_for(75), kernels_for(90)
+    assert old.keys() == new.keys()
+    multiplying = [name for name, code in old.items() if "mma.sync" in code]
+    assert len(multiplying) == 4 and all("7Float16" in name for name in multiplying)
+
+
+def test_main_loops_keep_to_their_budgets(standard_promotion):
+    too_tight = dataclasses.replace(kernel_budgets.BUDGETS[0], label="planted", most=5)
+    assert kernel_budgets.check([*kernel_budgets.BUDGETS, too_tight]) == ["planted"]
+
+
+def test_a_loop_is_counted_without_its_slow_path():
+    program = [
+        "MOV R0, RZ",
+        "@P0 LDG.E.128 R4, [R2]",
+        "@P1 BRA 0x50",
+        "MUFU.RCP R1, R4",
+        "CALL.REL 0xa0",
+        "@P2 BRA 0x80",  # The way round the store is shorter, but leaves work undone.
+        "FMUL R4, R4, R1",
+        "STG.E.128 [R2], R4",
+        "@P3 BRA 0x10",
+        "EXIT",
+    ]
+    listing = "".join(f"/*{16 * index:04x}*/  {line} ;\n" for index, line in enumerate(program))
+    assert sass.main_loop(sass.parse(listing), sass.WIDE_LOAD) == (6, 1)
+
+
+@pytest.mark.parametrize(
+    ("block", "count"),
+    [((128, 254, 75_000), 1), ((256, 128, 0), 2), ((256, 129, 0), 1), ((256, 16, 0), 6)],
+)
+def test_the_blocks_that_fit_100_kilobytes(block, count):
+    assert kernel_budgets.SMALL.blocks(*block) == count
 
 
 def test_only_reversing_a_table_uses_atomics_and_those_are_on_integers(kernels):

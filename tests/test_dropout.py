@@ -83,6 +83,7 @@ class TestContract(Contract):
         "empty-with-axis": make_case((3, 0), axis=(0,)),
         "seven": make_case((7,)),
         "many-tasks": make_case((3, 100_003), mode=DOWNSCALE),
+        "whole-packets": make_case((3, 20_008)),
         "one-draw": make_case((3, 5), axis=()),
         "long-mask": make_case((2, 3, 1031), axis=(1, 2), mode=DOWNSCALE),
     }

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_ops
 from jax_ops._ffi import backends
 from sampling import EXHAUSTIVE
 from support import (
     assert_equal,
+    normal,
     register_emulator,
     run_pytest,
     run_python,
@@ -35,6 +37,7 @@ FAULTS = [
     "shared overrun",
     "global overrun",
 ]
+CPU = jax.devices("cpu")[0]
 PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
 
 
@@ -49,11 +52,13 @@ def test_the_ops_tests():
 
 
 def test_their_values_under_two_more_schedules_and_address_sanitizer():
+    """The first of those is on sm_75, whose convolutions differ by their dtype."""
     values = f"{KERNELS_ONLY} and not mismatched"
-    fewer = "not float64 and (bfloat16 or not float16)"
+    fewer = "not float64"
     if not EXHAUSTIVE:
-        values, fewer = f"{values} and not recorded", "(TestContract or ordered_sum) and bfloat16"
-    run_emulated(1, "numerics", f"{values} and {fewer}")
+        values += " and not recorded"
+        fewer += " and (test_sparse_conv or (TestContract or ordered_sum) and bfloat16)"
+    run_emulated(1, "numerics", f"{values} and {fewer}", JAX_OPS_EMULATOR_SM="75")
     run_emulated(2, "numerics", values, "_emulator_asan", **sanitizer_environment())
 
 
@@ -67,10 +72,10 @@ print(jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)).lower(1.0).as_text())
     assert "@jax_ops_emulated_lsq_forward" in output
 
 
-def test_every_cpu_kernel_but_the_blend_has_a_cuda_namesake():
+def test_every_cpu_kernel_has_a_cuda_namesake():
     kernels = {name for name in register_emulator().module.handlers if not name.startswith("probe")}
     for backend in backends.BACKENDS.values():
-        assert set(backend.module.handlers) - {"blend_forward", "blend_transposed"} == kernels
+        assert set(backend.module.handlers) == kernels
 
 
 def probe(name, choice, operand, shape, module="_emulator"):
@@ -79,7 +84,7 @@ def probe(name, choice, operand, shape, module="_emulator"):
     numbers = {"choice": choice, "batch_rank": 0, "moved_first": 0, "varies": [-1] * 3}
     attributes = {key: np.int64(value) for key, value in numbers.items()}
     call = jax.ffi.ffi_call(f"jax_ops_emulated_probe_{name}", results)
-    return np.asarray(call(jax.device_put(operand, jax.devices("cpu")[0]), **attributes)[0])
+    return np.asarray(call(jax.device_put(operand, CPU), **attributes)[0])
 
 
 def reverse(fault, module="_emulator"):
@@ -118,6 +123,40 @@ def test_address_sanitizer_finds_a_planted_overrun(fault):
     result = run_python("-c", program, check=False, PYTHONPATH="tests", **sanitizer_environment())
     planted = fault != "none"
     assert ("heap-buffer-overflow" in result.stderr) == bool(result.returncode) == planted
+
+
+def take_bank_counts(stride=0):
+    """The phases of shared accesses since the last time, and the passes that conflicts added."""
+    return probe("banks", stride, np.zeros(1, np.uint32), (2,)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("stride", "extra"), [(1, 0), (3, 0), (2, 1 + 4), (8, 7 + 28), (32, 31 + 28)]
+)
+def test_planted_bank_conflicts_are_counted(stride, extra, monkeypatch):
+    """A warp's words are one phase, and its packets four."""
+    monkeypatch.setenv("JAX_OPS_EMULATOR_BANKS", "1")
+    take_bank_counts()
+    assert take_bank_counts(stride) == [5, extra]
+
+
+@pytest.mark.parametrize("dtype_name", ["bfloat16", "float32"])
+@pytest.mark.parametrize("channels", [32, 64, 128])
+def test_the_kernels_have_no_bank_conflicts(channels, dtype_name, monkeypatch, rng):
+    monkeypatch.setenv("JAX_OPS_EMULATOR_BANKS", "1")
+    monkeypatch.setitem(backends.BACKENDS, "cpu", register_emulator())
+    table, ones = rng.integers(-1, 520, (520, 2), np.int32), np.ones(channels, np.float32)
+
+    def loss(x, weight):
+        x = jax_ops.sparse_conv(jax_ops.lsq(x, 0.1, qmin=-8, qmax=7), weight, table)
+        return jax_ops.group_norm_silu(x[None], ones, ones).sum()
+
+    shapes = (520, channels), (2, channels, channels)
+    arrays = [normal(rng, shape, jnp.dtype(dtype_name)) for shape in shapes]
+    take_bank_counts()
+    jax.block_until_ready(jax.jit(jax.grad(loss, (0, 1)))(*jax.device_put(arrays, CPU)))
+    phases, extra_passes = take_bank_counts()
+    assert phases > 1000 and extra_passes == 0
 
 
 def cute_layout(header, traits, member):

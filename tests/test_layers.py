@@ -10,16 +10,16 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, traverse_util
+
+import jax_ops
+from jax_ops import linen as our_linen
+from jax_ops import nnx as our_nnx
 from layer_table import (
     KEY,
     LAYERS,
     SHAPE,
     under,
 )
-
-import jax_ops
-from jax_ops import linen as our_linen
-from jax_ops import nnx as our_nnx
 from sharding import collectives, mesh_of
 from support import assert_close, assert_equal, normal, run_python
 

@@ -82,8 +82,8 @@ def make_layout(axes, axis):
 
 
 PTX = [
-    ("ByRuns", 24, [WIDE_LOAD, WIDE_STORE]),
-    ("ByColumns", 24, [WIDE_LOAD, WIDE_STORE]),
+    ("ByRuns", 26, [WIDE_LOAD, WIDE_STORE]),
+    ("ByColumns", 26, [WIDE_LOAD, WIDE_STORE]),
 ]
 
 
@@ -105,6 +105,9 @@ class TestContract(Contract):
         "short-runs-in-rows": make_case((9, 37, 3), 1),
         "three-channels": make_case((301, 131, 3), 2, "torch"),
         "wide-rows": make_case((261, 2053), 1),
+        "aligned-runs": make_case((5, 3, 1048), 1),
+        "aligned-tensor": make_case((3, 24008), convention="torch"),
+        "aligned-columns": make_case((1203, 24), 1, "megengine"),
         "scalar-step": make_case((11, 17), 1, vectors=(False, True)),
         "scalar-zero-point": make_case((11, 17), 1, "megengine", vectors=(True, False)),
     }
@@ -169,6 +172,21 @@ def test_division_stays_true_for_a_constant_step_under_vmap(implementation):
     assert (np.rint(x / scale) != np.rint(x * (1 / scale))).any()
     op = lambda x: lsq(x, scale, qmin=-128, qmax=127, implementation=implementation)  # noqa: E731
     assert_equal(jax.jit(jax.vmap(jax.vmap(op)))(x), np.rint(x / scale) * scale)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_quotient_has_the_bits_of_a_division_at_every_magnitude(axis, rng):
+    """A range of 2^30 rounds nothing off a quotient above 2^23, so the codes show all its bits."""
+    scale = np.float32(rng.uniform(1, 2, 64) * 2.0 ** np.linspace(-95, 95, 64).round())
+    scale[::5] = np.nextafter(2 ** np.ceil(np.log2(scale[::5])), 0)  # Hardest for a reciprocal.
+    ratios = rng.uniform(-(2**29), 2**29, (64, 1024))
+    ratios[:, ::2] = rng.integers(-200, 200, (64, 512)) + 0.5
+    ratios[:, :2] = 0
+    x, steps = np.float32(ratios * scale[:, None]), scale[:, None]
+    y = lsq(x.T if axis else x, scale, qmin=-(2**30), qmax=2**30, axis=axis)
+    assert (np.rint(x / steps) != np.rint(x * (1 / steps))).mean() > 0.05
+    assert_equal(y.T if axis else y, np.rint(x / steps) * steps)
 
 
 @pytest.mark.numerics

@@ -8,17 +8,11 @@ import numpy as np
 import pytest
 from test_octree import assert_same_tree
 from test_octree_conv import PADDED, TREE, clouds
-from toolkit_references import (
-    ALL,
-    LINEAR,
-    QUERIES,
-    cells,
-    partial,
-    repadded,
-)
 
 from contract import Case, Contract
-from jax_ops import build_octree, octree
+from jax_ops import build_octree, export_checks, octree
+from jax_ops._ffi import backends
+from jax_ops.octree._blend import blend
 from sharding import Layout, collectives, mesh_of
 from support import (
     WIDE_LOAD,
@@ -26,12 +20,20 @@ from support import (
     assert_close,
     assert_equal,
     f64,
+    kernel_calls,
     load,
     normal,
     recorded,
-    runs_cuda_kernels,
     value_and_vjp,
     wide,
+)
+from toolkit_references import (
+    ALL,
+    LINEAR,
+    QUERIES,
+    cells,
+    partial,
+    repadded,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -44,15 +46,9 @@ def features(rng, tree, depth, nonempty, dtype=np.float32):
 
 
 BLEND = {
-    "kernels": () if runs_cuda_kernels() else ("blend_forward", "blend_transposed"),
+    "kernels": ("blend_forward", "blend_transposed"),
     "free_axes": {"blend_forward": {(0, -2)}, "blend_transposed": {(3, -2)}},  # The rows of x.
-    "cpu_only": True,
 }
-
-
-def for_blend(implementation):
-    """With CUDA's kernels, "ffi" would be refused."""
-    return "auto" if implementation == "ffi" and runs_cuda_kernels() else implementation
 
 
 def linear_case(name, nonempty, depth=2, channels=3):
@@ -60,7 +56,7 @@ def linear_case(name, nonempty, depth=2, channels=3):
     blends = name.startswith(("avg_pool", "interpolate", "upsample"))
 
     def op(x, implementation):
-        options = {"implementation": for_blend(implementation)} if blends else {}
+        options = {"implementation": implementation} if blends else {}
         return function(x, TREE, depth, nonempty=nonempty, **options)
 
     def make(rng, dtype):
@@ -103,7 +99,7 @@ def moving_points_case():
 
     def op(x, points, implementation):
         queries = jnp.column_stack([points, cloud.astype(points.dtype)])
-        options = {"nonempty": True, "implementation": for_blend(implementation)}
+        options = {"nonempty": True, "implementation": implementation}
         return octree.interpolate(x, TREE, 2, points=queries, **options)
 
     def weights_at(points):
@@ -120,6 +116,24 @@ def moving_points_case():
         return weights @ x, lambda dy: (weights.T @ dy, np.einsum("aqc,qc->qa", slopes, dy))
 
     return Case(op, make, exact, (0, 1), **BLEND)
+
+
+def blend_case(x_rows, y_rows, taps, channels):
+    def make(rng, dtype):
+        table = rng.integers(-1, x_rows, (y_rows, taps), np.int32)
+        return normal(rng, (x_rows, channels), dtype), normal(rng, table.shape, wide(dtype)), table
+
+    def exact(x, weights, table):
+        rows = np.pad(f64(x), ((0, 1), (0, 0)))  # -1 names the row of zeros.
+
+        def vjp(dy):
+            dx = np.zeros_like(rows)
+            np.add.at(dx, table, f64(weights)[..., None] * dy[:, None])
+            return dx[:-1], np.einsum("ikc,ic->ik", rows[table], dy)
+
+        return np.einsum("ikc,ik->ic", rows[table], f64(weights)), vjp
+
+    return Case(blend, make, exact, (0, 1), **BLEND)
 
 
 def max_pool_case(nonempty, channels=3, tree=TREE, unpool=False):
@@ -161,14 +175,12 @@ def stack_of_features(rng, members, _):
 def down_and_up(xs, trees, implementation):
     def member(x, tree):
         y = octree.max_pool(x, tree, 3, nonempty=True, implementation=implementation)
-        if runs_cuda_kernels():  # There, upsampling is plain JAX, which promises less.
-            return y
         return octree.upsample(y, tree, 2, nonempty=True, implementation=implementation)
 
     return jax.vmap(member)(xs, trees)
 
 
-PTX = [("PickLargest", 4, [WIDE_LOAD, WIDE_STORE])]
+PTX = [("PickLargest|Blend", 12, [WIDE_LOAD, WIDE_STORE])]
 
 
 class TestContract(Contract):
@@ -188,9 +200,19 @@ class TestContract(Contract):
         "max_pool-wide": max_pool_case(True, 67),
         "max_pool-all-nodes": max_pool_case(False, 16),
         "max_pool-no-points": max_pool_case(True, tree=build_octree([[]], 3, 0)),
+        "avg_pool-wide": linear_case("avg_pool", False, 3, 67),
+        # Rows beyond one digit of CUDA's sort, and then rows that many threads share.
+        "blend-many-rows": blend_case(700, 1500, 8, 16),
+        "blend-many-repeats": blend_case(3, 2500, 4, 9),
+        "blend-no-x-rows": blend_case(0, 5, 2, 3),
+        "blend-no-y-rows": blend_case(5, 0, 2, 3),
     }
     layouts = {"stack": Layout(down_and_up, stack_of_features, "i,i->i", shared_gradients=0)}
-    larges = {"max_pool": max_pool_case(False, 256, build_octree([[]] * 512, 3, 3))}
+    larges = {
+        "max_pool": max_pool_case(False, 256, build_octree([[]] * 512, 3, 3)),
+        "blend": blend_case(200_000, 1_000_003, 8, 32),
+        "blend-coarse": blend_case(60, 20_003, 8, 32),
+    }
 
 
 @pytest.mark.numerics
@@ -310,6 +332,19 @@ def test_padding_and_max_pooling_export_without_a_waiver_for_any_batch(rng):
     jax.tree.map(
         assert_close, jax.export.export(step)(batch, value).call(xs, value), step(xs, value)
     )
+
+
+def test_blends_export_for_cuda_without_a_waiver_unless_the_kernels_are_asked_for(rng):
+    if "cuda" not in backends.BACKENDS:
+        pytest.skip("built without nvcc")
+
+    def calls(implementation, checks):
+        pool = jax.jit(lambda x: octree.avg_pool(x, TREE, 3, implementation=implementation))
+        export = jax.export.export(pool, platforms=["cuda"], disabled_checks=checks)
+        return kernel_calls(export(features(rng, TREE, 3, False)).mlir_module())
+
+    assert calls("auto", []) == []
+    assert calls("ffi", export_checks()) == ["blend_forward"]
 
 
 def test_the_points_gradient_against_finite_differences(x64, rng):

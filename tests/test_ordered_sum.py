@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from mismatches import assert_mismatches_are_refused
 
 from jax_ops._ffi import batched_with, ordered_sum
+from mismatches import assert_mismatches_are_refused
 from support import assert_close, f64, kernel_calls, normal, wide
 
 pytestmark = [pytest.mark.numerics, pytest.mark.usefixtures("quick_compiles")]

@@ -13,6 +13,7 @@ import test_group_norm
 import test_lsq
 import test_octree
 import test_octree_conv
+import test_octree_toolkit
 import test_prroi
 import test_resblock
 import test_sparse_conv
@@ -20,11 +21,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from contract import Case
 from jax_ops import build_octree
 from jax_ops.octree import plan_capacity
-from jax_ops.octree._blend import blend
-from support import f64, normal, wide
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 seeded = settings(
@@ -121,21 +119,7 @@ def octree_conv_cases(draw):
 
 @st.composite
 def blend_cases(draw):
-    x_rows, y_rows, taps, channels = (draw(sizes(most)) for most in (400, 400, 9, 70))
-
-    def make(rng, dtype):
-        table = rng.integers(-1, x_rows, (y_rows, taps), np.int32)
-        return normal(rng, (x_rows, channels), dtype), normal(rng, table.shape, wide(dtype)), table
-
-    def reference(x, weights, table):
-        picks = f64(table[..., None] == np.arange(x_rows))
-        matrix = np.einsum("ik,ikj->ij", weights, picks)
-        return matrix @ f64(x), lambda dy: (
-            matrix.T @ dy,
-            np.einsum("ikj,ij->ik", picks, dy @ f64(x).T),
-        )
-
-    return Case(blend, make, reference, (0, 1))
+    return test_octree_toolkit.blend_case(*(draw(sizes(most)) for most in (400, 400, 9, 70)))
 
 
 @st.composite

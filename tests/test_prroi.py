@@ -112,8 +112,8 @@ def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout=
 
 
 PTX = [
-    (r"(Pool|Spread)I\w*Lb0E", 8, [WIDE_LOAD, WIDE_STORE]),
-    (r"DifferentiateRowsI\w*Lb0E", 4, [WIDE_LOAD]),
+    (r"(Pool|Spread)I\w*Lb1E", 8, [WIDE_LOAD, WIDE_STORE]),
+    (r"DifferentiateRowsI\w*Lb1E", 4, [WIDE_LOAD]),
 ]
 
 

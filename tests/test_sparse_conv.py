@@ -13,8 +13,8 @@ from support import (
     assert_close,
     assert_equal,
     f64,
+    has_tf32,
     normal,
-    runs_cuda_kernels,
     value_and_vjp,
 )
 
@@ -79,6 +79,8 @@ class TestContract(Contract):
         "many-repeats": make_case(2, 700, 2, 17, 3, np.float32),
         "whole-panels": make_case(300, 300, 10, 64, 64),
         "wide": make_case(90, 70, 2, 261, 137),
+        "short-rows": make_case(60, 130, 3, 12, 150),
+        "many-splits": make_case(40, 4500, 1, 5, 3),
         "many-taps": make_case(300, 520, 37, 8, 40),
         "many-tiles": make_case(9000, 9001, 1, 4, 2),
         "no-x-rows": make_case(0, 5, 3, 4, 4),
@@ -108,9 +110,19 @@ def test_any_entry_is_safe_and_unused_rows_may_hold_nan(implementation, rng):
         assert_close(found, expected)
 
 
-@pytest.mark.numerics
 @pytest.mark.parametrize(
-    "sizes", [(40, 50, 27, 3, 5), (700, 1300, 3, 40, 64), (150, 140, 2, 136, 130)], ids=str
+    "sizes",
+    [
+        *(
+            pytest.param(sizes, marks=pytest.mark.numerics)
+            for sizes in [(40, 50, 27, 3, 5), (700, 1300, 3, 40, 64), (150, 140, 2, 136, 130)]
+        ),
+        *(
+            pytest.param((20_000, 20_001, 27, width, width), marks=pytest.mark.large)
+            for width in (32, 64, 128)
+        ),
+    ],
+    ids=str,
 )
 def test_default_precision(sizes, rng):
     """On CUDA this is TF32, whose 11 bits hold these inputs exactly."""
@@ -143,7 +155,7 @@ def test_precision_chooses_between_tf32_and_exact(precision, default, exact):
         op = functools.partial(sparse_conv, neighbors=[[0]], precision=precision)
         y, dx, dweight = value_and_vjp(op, value, value, one)
     # TF32 rounds it up, where truncation would give 1.
-    seen = value.item() if exact or not runs_cuda_kernels() else 1 + 2**-10
+    seen = value.item() if exact or not has_tf32() else 1 + 2**-10
     assert y.item() == dx.item() == seen and dweight.item() == np.float32(seen**2)
 
 

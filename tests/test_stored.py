@@ -5,6 +5,7 @@ changed any of them would refuse these calls or give other values.
 """
 
 import dataclasses
+import json
 
 import jax
 import pytest
@@ -13,6 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 import jax_ops
 import stored
+from jax_ops._ffi import backends
 from support import DATA, assert_close, kernel_calls, load, run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -84,6 +86,14 @@ def test_a_stored_program_calls_every_target():
             called.update(kernel_calls(program.mlir_module() + program.vjp().mlir_module()))
     targets = {check.is_custom_call() for check in jax_ops.export_checks()}
     assert {f"jax_ops_{name}" for name in called} == targets
+
+
+@each_file("scratch")
+def test_no_kernel_asks_for_more_scratch_than_a_release_did(path):
+    if "cuda" not in backends.BACKENDS:
+        pytest.skip("built without nvcc")
+    for *call, size in json.loads(load(path)["calls"].tobytes()):
+        assert backends.BACKENDS["cuda"].module.scratch_bytes(*call) <= max(size, 1), call
 
 
 @each_file("trees")

@@ -1,5 +1,6 @@
-// Dropout on CUDA. A thread takes the eight elements of one Philox counter.
-#include "common/cuda/device.cuh"
+// Dropout on CUDA. A team of threads takes a piece of a run, and a thread the eight elements of one
+// Philox counter at a time.
+#include "common/cuda/packets.cuh"
 #include "dropout/philox.h"
 #include "dropout/problem.h"
 
@@ -13,7 +14,7 @@ struct Draws {
   }
 };
 
-JAX_OPS_DEVICE Draws Draw(const uint32_t* key, uint64_t counter) {
+JAX_OPS_DEVICE Draws Draw(const uint32_t (&key)[4], uint64_t counter) {
   Draws draws = {{counter, counter >> 32, key[2], key[3]}};
   const auto multiply = [](uint64_t word, uint32_t by) { return uint64_t{uint32_t(word)} * by; };
   JAX_OPS_UNROLL
@@ -24,50 +25,103 @@ JAX_OPS_DEVICE Draws Draw(const uint32_t* key, uint64_t counter) {
   return draws;
 }
 
-// A run may start anywhere within a counter's draws, and only the device knows where.
-JAX_OPS_SHARED int64_t CountersInRun(const Problem& p) {
-  return CeilDiv(p.run_length + kDrawsPerCounter - 1, kDrawsPerCounter);
-}
-
-// T is bool for the mask alone.
+// A stretch of a run that starts on a counter. T is bool for the mask alone.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kLeastBlocks) Drop(const __grid_constant__ Problem p) {
-  using A = Wide<T>;
+struct Piece {
+  const T* x;
+  T* out;
+  int begin, end;  // The elements that exist.
+  uint64_t first_counter;
+  uint32_t key[4];
+  Effect<Wide<T>> effect;
+};
+
+template <bool kAligned, typename T>
+JAX_OPS_DEVICE void DropPiece(const Piece<T>& piece, int team) {
   constexpr bool kMask = std::is_same_v<T, bool>;
   constexpr int kCount = Least(kPacket<T>, kDrawsPerCounter), kPackets = kDrawsPerCounter / kCount;
-  const uint64_t first_index = p.FirstIndex();
-  const int64_t runs = p.runs.size();
-  for (Cursor at(GridThread(), GridThreads(), CountersInRun(p)); at.row < runs; at.Advance()) {
-    const auto offsets = p.runs[at.row];
-    const uint64_t index = first_index + offsets[kIndex];
-    const int64_t start = at.column * kDrawsPerCounter - int64_t(index % kDrawsPerCounter);
-    Window windows[kPackets];
-    Packet<T, kCount> packets[kPackets];
-    JAX_OPS_UNROLL
-    for (int part = 0; part < kPackets; ++part) {
-      windows[part] = WindowOf<kCount>(start + part * kCount, p.run_length);
-      if constexpr (!kMask) {
-        const T* x = static_cast<const T*>(p.x) + offsets[kX] + start;
-        packets[part] = LoadPacket(x + part * kCount, windows[part]);
+  // The counters whose elements a thread loads before it draws.
+  constexpr int kInFlight = kAligned && !kMask ? 4 / kPackets : 1;
+  const auto start_of = [](int counter, int part) {
+    return counter * kDrawsPerCounter + part * kCount;
+  };
+  const int begin = kAligned ? 0 : piece.begin;
+  const auto part_at = [&](int start) {
+    return PartOf<kAligned, kCount>(start - begin, piece.end - begin);
+  };
+  JAX_OPS_NO_UNROLL
+  for (int first = ThreadIndex() % team; start_of(first, 0) < piece.end;
+       first += kInFlight * team) {
+    Packet<T, kCount> packets[kInFlight * kPackets];
+    if constexpr (!kMask) {
+      JAX_OPS_UNROLL
+      for (int item = 0; item < kInFlight * kPackets; ++item) {
+        const int start = start_of(first + item / kPackets * team, item % kPackets);
+        packets[item] = LoadPacket(piece.x + start, part_at(start));
       }
     }
-    const Draws draws = Draw(p.key + offsets[kKey], index / kDrawsPerCounter + at.column);
-    const A rate = static_cast<const A*>(p.rate)[offsets[kRate]];
-    const Effect<A> effect = kMask ? Effect<A>{Threshold(rate), 1} : EffectOf(rate, p.upscale);
     JAX_OPS_UNROLL
-    for (int part = 0; part < kPackets; ++part) {
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      const int counter = first + turn * team;
+      if (start_of(counter, 0) >= piece.end) break;
+      const Draws draws = Draw(piece.key, piece.first_counter + uint32_t(counter));
       JAX_OPS_UNROLL
-      for (int element = 0; element < kCount; ++element) {
-        const bool keep = draws[part * kCount + element] >= effect.threshold;
-        T& value = packets[part].at[element];
+      for (int part = 0; part < kPackets; ++part) {
+        Packet<T, kCount>& packet = packets[turn * kPackets + part];
+        const auto keeps = [&](int index) {
+          return draws[part * kCount + index] >= piece.effect.threshold;
+        };
         if constexpr (kMask) {
-          value = keep;
+          JAX_OPS_UNROLL
+          for (int index = 0; index < kCount; ++index) packet.at[index] = keeps(index);
         } else {
-          value = Narrow<T>(keep ? Widen(value) * effect.factor : 0);
+          auto values = WidenAll(packet);
+          JAX_OPS_UNROLL
+          for (int index = 0; index < kCount; ++index) {
+            values.at[index] = keeps(index) ? values.at[index] * piece.effect.factor : 0;
+          }
+          packet = NarrowAll<T>(values);
         }
+        const int start = start_of(counter, part);
+        StorePacket(piece.out + start, packet, part_at(start));
       }
-      T* out = static_cast<T*>(p.out) + offsets[kOut] + start;
-      StorePacket(out + part * kCount, packets[part], windows[part]);
+    }
+  }
+}
+
+struct Plan {
+  int team, piece_size;  // The latter in elements.
+  int64_t pieces;        // In a run.
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    Drop(const __grid_constant__ Problem p, Plan plan) {
+  using A = Wide<T>;
+  const uint64_t first_index = p.FirstIndex();
+  const int64_t tasks = p.runs.size() * plan.pieces, teams = kThreads / plan.team;
+  for (int64_t task = BlockIndex() * teams + ThreadIndex() / plan.team; task < tasks;
+       task += GridSize() * teams) {
+    const auto offsets = p.runs[task / plan.pieces];
+    const uint64_t index = first_index + offsets[kIndex];
+    const int64_t skipped = task % plan.pieces * plan.piece_size;
+    const int64_t start = skipped - int64_t(index % kDrawsPerCounter);
+    const A rate = static_cast<const A*>(p.rate)[offsets[kRate]];
+    Piece<T> piece;
+    piece.x = static_cast<const T*>(p.x) + offsets[kX] + start;
+    piece.out = static_cast<T*>(p.out) + offsets[kOut] + start;
+    piece.begin = Greatest(-start, 0);
+    piece.end = Least(p.run_length - start, plan.piece_size);
+    piece.first_counter = index / kDrawsPerCounter + skipped / kDrawsPerCounter;
+    JAX_OPS_UNROLL
+    for (int word = 0; word < 4; ++word) piece.key[word] = p.key[offsets[kKey] + word];
+    piece.effect =
+        std::is_same_v<T, bool> ? Effect<A>{Threshold(rate), 1} : EffectOf(rate, p.upscale);
+    const bool is_whole = piece.begin == 0 && piece.end % kDrawsPerCounter == 0;
+    if (is_whole && IsAligned(piece.x) && IsAligned(piece.out)) {
+      DropPiece<true>(piece, plan.team);
+    } else {
+      DropPiece<false>(piece, plan.team);
     }
   }
 }
@@ -75,11 +129,22 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks) Drop(const __grid_cons
 template <bool kMask>
 void Run(Call& call, Stream& stream) {
   const Problem p = Parse(call, kMask);
-  const Grid grid = GridFor(p.run_length ? p.runs.size() * CountersInRun(p) : 0);
+  if (p.runs.size() * p.run_length == 0) return;
+  // A run may start anywhere within a counter's draws, and only the device knows where.
+  const int64_t counters = CeilDiv(p.run_length + kDrawsPerCounter - 1, kDrawsPerCounter);
+  // Several counters for each thread repay its set-up, once there are enough to fill the card.
+  const int64_t each = std::clamp<int64_t>(p.runs.size() * counters / (kFullGrid * kThreads), 2, 8);
+  Plan plan;
+  plan.team = PowerOfTwo(counters / each, kThreads);
+  const int64_t in_piece =
+      RoundUp(CeilDiv(counters, Greatest(counters / (plan.team * each), 1)), plan.team);
+  plan.piece_size = in_piece * kDrawsPerCounter;
+  plan.pieces = CeilDiv(counters, in_piece);
+  const Grid grid = GridFor(p.runs.size() * plan.pieces * plan.team);
   if constexpr (kMask) {
-    Launch(stream, Drop<bool>, grid, p);
+    Launch(stream, Drop<bool>, grid, p, plan);
   } else {
-    WithFloatType(p.dtype, [&]<typename T>() { Launch(stream, Drop<T>, grid, p); });
+    WithFloatType(p.dtype, [&]<typename T>() { Launch(stream, Drop<T>, grid, p, plan); });
   }
 }
 

@@ -37,7 +37,7 @@ struct Band {
   friend JAX_OPS_INLINE Band operator*(Band a, Band b) {
     return JAX_OPS_EACH(a.vectors[r] * b.vectors[r]);
   }
-  friend JAX_OPS_INLINE Band operator/(Band a, Band b) {
+  friend JAX_OPS_INLINE Band Quotient(Band a, Band b) {
     return JAX_OPS_EACH(a.vectors[r] / b.vectors[r]);
   }
   friend JAX_OPS_INLINE Band Fma(Band a, Band b, Band c) {

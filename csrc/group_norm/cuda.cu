@@ -1,11 +1,13 @@
 // GroupNorm + SiLU on CUDA. A thread keeps one packet of channels and strides over a chunk of
-// positions. A block for each group then merges the chunks.
-#include "common/cuda/device.cuh"
+// positions. A team for each channel then adds up the chunks, and one for each group finishes.
+#include "common/cuda/sums.cuh"
 
 namespace jax_ops::group_norm {
 
-// The base-two exponential is the one that the hardware has.
-JAX_OPS_DEVICE float OnePlusExpOfMinus(float z) { return 1 + exp2f(z * -1.44269504f); }
+// A rounded division or exponential would take more instructions than all the rest of a sweep.
+JAX_OPS_DEVICE float Quotient(float a, float b) { return a * FastReciprocal(b); }
+JAX_OPS_DEVICE float OnePlusExpOfMinus(float z) { return 1 + FastExp2(z * -1.44269504f); }
+JAX_OPS_DEVICE double Quotient(double a, double b) { return a / b; }
 JAX_OPS_DEVICE double OnePlusExpOfMinus(double z) { return 1 + exp(-z); }
 
 }  // namespace jax_ops::group_norm
@@ -15,37 +17,106 @@ JAX_OPS_DEVICE double OnePlusExpOfMinus(double z) { return 1 + exp(-z); }
 namespace jax_ops::group_norm {
 namespace {
 
-constexpr int kInFlight = 2;  // Rows that a thread loads before it computes.
-
 template <typename A>
 struct Plan {
   int columns, lanes;  // A block is `lanes` rows of `columns` packets.
   int64_t across, chunk_rows, chunks;
+  bool is_aligned;       // Whether all packets are whole, and a chunk's indices fit 32 bits.
   Sums<A>* partials;     // (samples, channels, chunks)
   Sums<double>* totals;  // (samples, channels)
   A* corrections;        // (samples, 2, channels)
 };
+
+// In shared memory, the sums of a packet's channels lie this far apart, to spread over the banks.
+template <typename A, int kCount>
+constexpr int kPartialsPitch = kThreads + 128 / sizeof(Sums<A>) / kCount;
 
 // Adds the sums of a block's lanes, in order, and writes them as one chunk's.
 template <typename A, int kCount>
 JAX_OPS_DEVICE void WritePartials(const Problem& p, const Plan<A>& plan,
                                   const Sums<A> (&sums)[kCount], int64_t sample, int64_t chunk,
                                   int64_t left) {
+  constexpr int kPitch = kPartialsPitch<A, kCount>;
   Sums<A>* shared = reinterpret_cast<Sums<A>*>(SharedMemory());
   JAX_OPS_UNROLL
-  for (int index = 0; index < kCount; ++index) shared[ThreadIndex() * kCount + index] = sums[index];
+  for (int index = 0; index < kCount; ++index)
+    StoreShared(shared + index * kPitch + ThreadIndex(), sums[index]);
   SyncBlock();
-  const int width = plan.columns * kCount;
-  for (int c = ThreadIndex(); c < width && left + c < p.channels; c += kThreads) {
+  for (int c = ThreadIndex(); c < plan.columns * kCount && left + c < p.channels; c += kThreads) {
     Sums<A> total;
     for (int lane = 0; lane < plan.lanes; ++lane) {
-      total.first += shared[lane * width + c].first;
-      total.second += shared[lane * width + c].second;
+      const Sums<A> part =
+          LoadShared(shared + c % kCount * kPitch + lane * plan.columns + c / kCount);
+      total.first += part.first;
+      total.second += part.second;
     }
     StoreAligned(plan.partials + (sample * p.channels + left + c) * plan.chunks + chunk, total);
   }
   SyncBlock();
 }
+
+// One thread's packet of channels in one chunk.
+template <typename T, Work kWork>
+struct Column {
+  using A = Wide<T>;
+  static constexpr int kCount = kPacket<T>;
+  static constexpr bool kBackward = kWork == Work::kGradientSums || kWork == Work::kInputGradient;
+
+  const T *x, *dy;
+  T* out;
+  Window window;
+  Channel<A> channels[kCount];
+  Sums<A> sums[kCount];  // Or, for the input's gradient, the corrections.
+
+  // Takes the packets at `first`, and at each `step` from there, before `end`.
+  template <bool kAligned, typename Index>
+  JAX_OPS_DEVICE void Walk(Index first, Index step, Index end) {
+    // The rows that a thread loads before it computes.
+    constexpr int kInFlight = !kAligned ? 1 : kBackward ? 2 : 4;
+    const auto part_at = [&](Index at) {
+      if constexpr (kAligned) {
+        return Whole{at < end};
+      } else {
+        return window;
+      }
+    };
+    JAX_OPS_NO_UNROLL
+    for (; first < end; first += kInFlight * step) {
+      Packet<T> xs[kInFlight], dys[kInFlight];
+      JAX_OPS_UNROLL
+      for (int item = 0; item < kInFlight; ++item) {
+        const Index at = first + item * step;
+        xs[item] = LoadPacket(x + at, part_at(at));
+        if constexpr (kBackward) dys[item] = LoadPacket(dy + at, part_at(at));
+      }
+      JAX_OPS_UNROLL
+      for (int item = 0; item < kInFlight; ++item) {
+        const Index at = first + item * step;
+        if (at >= end) break;
+        const auto results = Compute(xs[item], dys[item]);
+        if constexpr (!IsSum(kWork)) StorePacket(out + at, NarrowAll<T>(results), part_at(at));
+      }
+    }
+  }
+
+  JAX_OPS_DEVICE Packet<A, kCount> Compute(const Packet<T>& xs, const Packet<T>& dys) {
+    Packet<A, kCount> values = WidenAll(xs);
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Channel<A>& channel = channels[i];
+      A& value = values.at[i];
+      const A dz = kBackward ? channel.Cotangent(value, Widen(dys.at[i])) : 0;
+      if constexpr (kWork == Work::kMoments) {
+        AddMoments(sums[i], value, channel.centre);
+      } else if constexpr (kWork == Work::kGradientSums) {
+        channel.AddGradients(sums[i], value, dz);
+      } else {
+        value = kBackward ? channel.InputGradient(value, dz, sums[i]) : channel.Output(value);
+      }
+    }
+    return values;
+  }
+};
 
 template <typename T, Work kWork>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
@@ -53,7 +124,6 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   using A = Wide<T>;
   constexpr int kCount = kPacket<T>;
   constexpr bool kSums = IsSum(kWork);
-  constexpr bool kBackward = kWork == Work::kGradientSums || kWork == Work::kInputGradient;
   const int64_t tasks = p.members.size() * plan.chunks * plan.across;
   for (int64_t turn = BlockIndex(); turn < tasks; turn += GridSize()) {
     // The second sweep goes backwards, to start on what the first left in the cache.
@@ -64,104 +134,98 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     const Member member = p.members[sample];
     const int lane = ThreadIndex() / plan.columns;
     const int64_t c = left + ThreadIndex() % plan.columns * kCount, top = chunk * plan.chunk_rows;
-    const int rows = lane < plan.lanes ? int(Least(plan.chunk_rows, p.positions - top)) : 0;
-    const Window window = WindowOf<kCount>(c, p.channels);
-    const T* x = p.Row<T>(kX, member, top) + c;
-    const T* dy = p.Row<T>(kDy, member, top) + c;
-    T* out = p.Row<T>(kOut, member, top) + c;
+    const int rows =
+        lane < plan.lanes && c < p.channels ? int(Least(plan.chunk_rows, p.positions - top)) : 0;
+    Column<T, kWork> column;
+    column.x = p.Row<T>(kX, member, top) + c;
+    column.dy = p.Row<T>(kDy, member, top) + c;
+    column.out = p.Row<T>(kOut, member, top) + c;
+    const Window window = column.window = WindowOf<kCount>(c, p.channels);
 
-    Channel<A> channels[kCount];
-    Sums<A> sums[kCount];  // Or, for the input's gradient, the corrections.
-    JAX_OPS_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const auto read = [&](const A* row) { return window.Has(i) ? row[c + i] : A(0); };
-      if constexpr (kWork == Work::kMoments) {
-        const auto value = [&](int64_t row) { return Widen(x[row * p.channels + i]); };
-        channels[i].centre = window.Has(i) ? Pivot(rows, value) : 0;
-      } else {
-        channels[i] = ReadChannel<A>(p, member, read);
-      }
-      if constexpr (kWork == Work::kInputGradient) {
-        const A* corrections = plan.corrections + sample * 2 * p.channels;
-        sums[i] = {read(corrections), read(corrections + p.channels)};
-      }
-    }
-
-    for (int first = lane; first < rows; first += kInFlight * plan.lanes) {
-      Packet<T> xs[kInFlight], dys[kInFlight];
+    if constexpr (kWork == Work::kMoments) {
+      Packet<A, kCount> pivots;
       JAX_OPS_UNROLL
-      for (int item = 0; item < kInFlight; ++item) {
-        const int row = first + item * plan.lanes;
-        const Window part = row < rows ? window : Window{0, 0};
-        xs[item] = LoadPacket(x + row * p.channels, part);
-        if constexpr (kBackward) dys[item] = LoadPacket(dy + row * p.channels, part);
+      for (int i = 0; i < kCount; ++i) {
+        const auto value = [&](int64_t row) { return Widen(column.x[row * p.channels + i]); };
+        pivots.at[i] = column.channels[i].centre = window.Has(i) ? Pivot(rows, value) : 0;
       }
+      // A pivot is a value of x, so the chunk's first row of the result can hold it for AddChunks.
+      if (lane == 0) StorePacket(column.out, NarrowAll<T>(pivots), window);
+    } else {
+      const A* corrections = plan.corrections + sample * 2 * p.channels;
       JAX_OPS_UNROLL
-      for (int item = 0; item < kInFlight; ++item) {
-        const int row = first + item * plan.lanes;
-        if (row >= rows) break;
-        JAX_OPS_UNROLL
-        for (int i = 0; i < kCount; ++i) {
-          const Channel<A>& channel = channels[i];
-          const A value = Widen(xs[item].at[i]);
-          const A dz = kBackward ? channel.Cotangent(value, Widen(dys[item].at[i])) : 0;
-          if constexpr (kWork == Work::kMoments) {
-            AddMoments(sums[i], value, channel.centre);
-          } else if constexpr (kWork == Work::kGradientSums) {
-            channel.AddGradients(sums[i], value, dz);
-          } else {
-            xs[item].at[i] = Narrow<T>(kBackward ? channel.InputGradient(value, dz, sums[i])
-                                                 : channel.Output(value));
-          }
+      for (int i = 0; i < kCount; ++i) {
+        const auto read = [&](const A* row) { return window.Has(i) ? row[c + i] : A(0); };
+        column.channels[i] = ReadChannel<A>(p, member, read);
+        if constexpr (kWork == Work::kInputGradient) {
+          column.sums[i] = {read(corrections), read(corrections + p.channels)};
         }
-        if constexpr (!kSums) StorePacket(out + row * p.channels, xs[item], window);
       }
     }
-    if constexpr (kSums) WritePartials(p, plan, sums, sample, chunk, left);
+
+    const int64_t first = lane * p.channels, step = plan.lanes * p.channels,
+                  end = rows * p.channels;
+    if (sizeof(T) < 8 && plan.is_aligned) {
+      column.template Walk<true, uint32_t>(first, step, end);
+    } else {
+      column.template Walk<false, int64_t>(first, step, end);
+    }
+    if constexpr (kSums) WritePartials(p, plan, column.sums, sample, chunk, left);
   }
 }
 
-struct AddOverBlock {
-  JAX_OPS_DEVICE double operator()(double value) const { return TeamSum(value, kThreads); }
-};
-
-// A block takes a group: first a warp for each channel, and then a thread for each.
+// A team adds up the chunks of one channel, in float64.
 template <typename T, bool kBackward>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    Merge(const __grid_constant__ Problem p, const __grid_constant__ Plan<Wide<T>> plan) {
-  using A = Wide<T>;
-  for (int64_t task = BlockIndex(); task < p.members.size() * p.groups; task += GridSize()) {
-    const int64_t sample = task / p.groups, first = task % p.groups * p.group_width();
-    const int64_t end = first + p.group_width();
-    const Member member = p.members[sample];
-    Sums<double>* totals = plan.totals + sample * p.channels;
-    for (int64_t c = first + Warp(); c < end; c += kThreads / kWarp) {
-      const auto rows = [&](int64_t top) { return Least(plan.chunk_rows, p.positions - top); };
-      const auto pivot = [&](int64_t top) -> double {
-        return Pivot(rows(top),
-                     [&](int64_t row) { return Widen(p.Row<T>(kX, member, top + row)[c]); });
-      };
-      Sums<double> total;
-      for (int64_t chunk = Lane(); chunk < plan.chunks; chunk += kWarp) {
+    AddChunks(const __grid_constant__ Problem p, const __grid_constant__ Plan<Wide<T>> plan,
+              int team) {
+  const int64_t tasks = p.members.size() * p.channels, teams = kThreads / team;
+  for (int64_t first = BlockIndex() * teams; first < tasks; first += GridSize() * teams) {
+    const int64_t wanted = first + ThreadIndex() / team, task = Least(wanted, tasks - 1);
+    const T* pivots = p.Row<T>(kOut, p.members[task / p.channels]) + task % p.channels;
+    const double pivot = kBackward ? 0 : Widen(pivots[0]);
+    Sums<double> total;
+    for (int64_t chunk = ThreadIndex() % team; chunk < plan.chunks; chunk += team) {
+      const auto part = LoadAligned<Sums<Wide<T>>>(plan.partials + task * plan.chunks + chunk);
+      if constexpr (kBackward) {
+        total.first += part.first;
+        total.second += part.second;
+      } else {
         const int64_t top = chunk * plan.chunk_rows;
-        const auto part =
-            LoadAligned<Sums<A>>(plan.partials + (sample * p.channels + c) * plan.chunks + chunk);
-        if constexpr (kBackward) {
-          total.first += part.first;
-          total.second += part.second;
-        } else {
-          MergeMoments(total, {part.first, part.second}, rows(top), pivot(top) - pivot(0));
-        }
+        MergeMoments(total, {part.first, part.second}, Least(plan.chunk_rows, p.positions - top),
+                     Widen(pivots[top * p.channels]) - pivot);
       }
-      total = {TeamSum(total.first, kWarp), TeamSum(total.second, kWarp)};
-      if (Lane() == 0) totals[c] = kBackward ? total : CentreMoments(total, p.positions, pivot(0));
     }
-    SyncBlock();
-    const Share<AddOverBlock> share = {first + ThreadIndex(), end, kThreads, {}};
+    total = {TeamSum(total.first, team), TeamSum(total.second, team)};
+    if (wanted < tasks && ThreadIndex() % team == 0) {
+      plan.totals[task] = kBackward ? total : CentreMoments(total, p.positions, pivot);
+    }
+  }
+}
+
+struct AddOverTeam {
+  int team;
+  JAX_OPS_DEVICE double operator()(double value) const { return TeamSum(value, team); }
+};
+
+// A team takes the channels of one group.
+template <typename A, bool kBackward>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    FinishGroups(const __grid_constant__ Problem p, const __grid_constant__ Plan<A> plan,
+                 int team) {
+  const int64_t tasks = p.members.size() * p.groups, teams = kThreads / team;
+  for (int64_t first = BlockIndex() * teams; first < tasks; first += GridSize() * teams) {
+    const int64_t wanted = first + ThreadIndex() / team, task = Least(wanted, tasks - 1);
+    const int64_t sample = task / p.groups, left = task % p.groups * p.group_width();
+    // A spare team has no channels, but takes part in the block's sums.
+    const int64_t end = wanted < tasks ? left + p.group_width() : left;
+    const Share<AddOverTeam> share = {left + ThreadIndex() % team, end, team, {team}};
+    const Sums<double>* totals = plan.totals + sample * p.channels;
     if constexpr (kBackward) {
-      FinishGradients(p, member, totals, share, plan.corrections + sample * 2 * p.channels);
+      FinishGradients(p, p.members[sample], totals, share,
+                      plan.corrections + sample * 2 * p.channels);
     } else {
-      FinishStatistics<A>(p, member, totals, share);
+      FinishStatistics<A>(p, p.members[sample], totals, share);
     }
   }
 }
@@ -178,18 +242,27 @@ void LaunchPass(const Problem& p, Stream& stream) {
   const int64_t fair_share = samples * plan.across * p.positions / (plan.lanes * kFullGrid);
   plan.chunk_rows = Least(plan.lanes * std::clamp<int64_t>(fair_share, 8, 64), 1024);
   plan.chunks = CeilDiv(p.positions, plan.chunk_rows);
+  plan.is_aligned = p.channels % kPacket<T> == 0 && p.channels < 1 << 20 && IsAligned(p.data[kX]) &&
+                    IsAligned(p.data[kDy]) && IsAligned(p.data[kOut]);
   const Grid writing = {samples * plan.chunks * plan.across};
   if constexpr (kPass != Pass::kRecompute) {
     constexpr bool kBackward = kPass == Pass::kBackward;
     plan.partials = stream.Scratch<Sums<A>>(samples * p.channels * plan.chunks);
     plan.totals = stream.Scratch<Sums<double>>(samples * p.channels);
     plan.corrections = stream.Scratch<A>(kBackward ? samples * 2 * p.channels : 0);
-    Launch(stream, Sweep < T, kBackward ? Work::kGradientSums : Work::kMoments >,
-           {writing.blocks, kThreads, kThreads * kPacket<T> * sizeof(Sums<A>)}, p, plan);
-    Launch(stream, Merge<T, kBackward>, {samples * p.groups, kThreads, kTeamSumBytes}, p, plan);
+    constexpr Work kSumming = kBackward ? Work::kGradientSums : Work::kMoments;
+    constexpr int kSharedBytes = kPartialsPitch<A, kPacket<T>> * kPacket<T> * sizeof(Sums<A>);
+    Launch(stream, Sweep<T, kSumming>, {writing.blocks, kThreads, kSharedBytes}, p, plan);
+    const auto in_teams = [&](auto kernel, int64_t tasks, int64_t threads) {
+      const int team = PowerOfTwo(threads, kThreads);
+      Launch(stream, kernel, {CeilDiv(tasks * team, kThreads), kThreads, kTeamSumBytes}, p, plan,
+             team);
+    };
+    in_teams(AddChunks<T, kBackward>, samples * p.channels, plan.chunks / 2);
+    in_teams(FinishGroups<A, kBackward>, samples * p.groups, p.group_width());
   }
-  Launch(stream, Sweep < T, kPass == Pass::kBackward ? Work::kInputGradient : Work::kOutput >,
-         writing, p, plan);
+  constexpr Work kWriting = kPass == Pass::kBackward ? Work::kInputGradient : Work::kOutput;
+  Launch(stream, Sweep<T, kWriting>, writing, p, plan);
 }
 
 template <Pass kPass>

@@ -1,5 +1,5 @@
 // GroupNorm + SiLU on one value or a vector of them, and the step from sums to groups.
-// The including file supplies Fma(V, V, V) and OnePlusExpOfMinus(V).
+// The including file supplies Fma(V, V, V), Quotient(V, V) and OnePlusExpOfMinus(V).
 //
 // Both passes first take two sums for each channel over each chunk of positions, in the wide type.
 // These are merged in float64, in a fixed order, and a second sweep writes the result.
@@ -60,12 +60,12 @@ struct Channel {
 
   JAX_OPS_SHARED V Output(V x) const {
     const V z = Fma(x - centre, gain, bias);
-    return z / OnePlusExpOfMinus(z);
+    return Quotient(z, OnePlusExpOfMinus(z));
   }
 
   // The gradient before the SiLU.
   JAX_OPS_SHARED V Cotangent(V x, V dy) const {
-    const V z = Fma(x - centre, gain, bias), sigmoid = V(1.0f) / OnePlusExpOfMinus(z);
+    const V z = Fma(x - centre, gain, bias), sigmoid = Quotient(V(1.0f), OnePlusExpOfMinus(z));
     return dy * Fma(z * sigmoid, V(1.0f) - sigmoid, sigmoid);
   }
 

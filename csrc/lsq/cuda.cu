@@ -1,20 +1,11 @@
 // LSQ on CUDA. The backward pass writes dx and partial sums, and a second kernel adds those.
 #include <numeric>
 
-#include "common/cuda/device.cuh"
-#include "lsq/quantiser.h"
+#include "common/cuda/sums.cuh"
+#include "lsq/cuda_item.cuh"
 
 namespace jax_ops::lsq {
 namespace {
-
-using Member = Offsets<kBuffers>;
-
-constexpr int kInFlight = 2;  // Packets of each input that a thread loads before it computes.
-
-template <typename A>
-struct Sums {
-  A scale = 0, zero_point = 0;
-};
 
 // Partial sums, as (members, outer, channels, inner).
 template <typename A>
@@ -23,91 +14,47 @@ struct Partials {
   int64_t outer, inner;
 };
 
-template <typename A>
-struct Parameters {
-  A scale, zero_point;
-};
-
-template <typename A>
-JAX_OPS_DEVICE Parameters<A> ParametersOf(const Problem& p, const Member& member, int64_t channel) {
-  const auto read = [&](const void* data, Buffer buffer) {
-    return static_cast<const A*>(data)[member[buffer] + channel * p.channel_stride[buffer]];
-  };
-  return {read(p.scale, kScale), read(p.zero_point, kZeroPoint)};
-}
-
-// One packet of x on its way through the op.
-template <typename T, Convention kConvention, bool kBackward>
-struct Item {
-  using A = Wide<T>;
-
-  int64_t element;
-  Window window;
-  Packet<T> x, dy;
-
-  JAX_OPS_DEVICE void Load(const Problem& p, const Member& member, int64_t at, Window part) {
-    element = at;
-    window = part;
-    x = LoadPacket(static_cast<const T*>(p.x) + member[kX] + at, part);
-    if constexpr (kBackward) dy = LoadPacket(static_cast<const T*>(p.dy) + member[kDy] + at, part);
-  }
-
-  // The elements share their parameters and sums if kDistinct is 1, and else each has its own.
-  template <int kDistinct>
-  JAX_OPS_DEVICE void Finish(const Problem& p, const Member& member,
-                             const Parameters<A> (&parameters)[kDistinct],
-                             Sums<A> (&sums)[kDistinct]) const {
-    const Quantiser<kConvention, A> quantiser{A(p.low), A(p.high), p.codes};
-    Packet<T> out;
-    JAX_OPS_UNROLL
-    for (int index = 0; index < kPacket<T>; ++index) {
-      const int own = index % kDistinct;
-      const Terms<A> terms =
-          quantiser(Widen(x.at[index]), parameters[own].scale, parameters[own].zero_point,
-                    kBackward ? Widen(dy.at[index]) : 0);
-      out.at[index] = Narrow<T>(kBackward ? terms.dx : terms.y);
-      if (kBackward && window.Has(index)) {
-        sums[own].scale += terms.scale_term;
-        sums[own].zero_point += terms.zero_point_term;
-      }
-    }
-    StorePacket(static_cast<T*>(p.out) + member[kOut] + element, out, window);
-  }
-};
-
 struct RunPlan {
   int64_t packets_in_run, splits;
   int team;
 };
 
 // A team of threads takes one split of the runs of one channel.
-template <typename T, Convention kConvention, bool kBackward>
+template <typename T, typename Path, bool kBackward>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     ByRuns(const __grid_constant__ Problem p, RunPlan plan, Sums<Wide<T>>* partials) {
   using A = Wide<T>;
+  using Index = typename Path::Index;
   const int64_t tasks = p.members.size() * p.channels * plan.splits, teams = kThreads / plan.team;
+  const Index outer = p.outer, inner = p.inner, period = p.channels * p.inner;
   for (int64_t first = BlockIndex() * teams; first < tasks; first += GridSize() * teams) {
     const int64_t task = first + ThreadIndex() / plan.team;
     Sums<A> sums[1];
     if (task < tasks) {
-      const int64_t channel = task / plan.splits % p.channels;
-      const Member member = p.members[task / plan.splits / p.channels];
+      const int64_t group = task / plan.splits;
+      const Index channel = group % p.channels, split = task - group * plan.splits;
+      const Member member = p.members[group / p.channels];
+      const Arrays<T> arrays(p, member);
       const Parameters<A> parameters[] = {ParametersOf<A>(p, member, channel)};
-      Cursor cursor(task % plan.splits * plan.team + ThreadIndex() % plan.team,
-                    plan.splits * plan.team, plan.packets_in_run);
-      while (cursor.row < p.outer) {
-        Item<T, kConvention, kBackward> items[kInFlight];
+      CursorOf<Index> cursor(split * plan.team + ThreadIndex() % plan.team, plan.splits * plan.team,
+                             plan.packets_in_run);
+      while (cursor.row < outer) {
+        Item<T, Path, kBackward> items[Item<T, Path, kBackward>::kInFlight];
         JAX_OPS_UNROLL
         for (auto& item : items) {
-          // Packets keep to the buffer's alignment, so a run's first may start before it.
-          const int64_t run = (cursor.row * p.channels + channel) * p.inner;
-          const int64_t start = cursor.column * kPacket<T> - (member[kOut] + run) % kPacket<T>;
-          const int64_t size = cursor.row < p.outer ? p.inner : start;
-          item.Load(p, member, run + start, WindowOf<kPacket<T>>(start, size));
+          const Index run = cursor.row * period + channel * inner;
+          if constexpr (Path::kIsAligned) {
+            item.Load(arrays, run + cursor.column * kPacket<T>, {cursor.row < outer});
+          } else {
+            // Packets keep to the buffer's alignment, so a run's first may start before it.
+            const Index start = cursor.column * kPacket<T> - (member[kOut] + run) % kPacket<T>;
+            const Index size = cursor.row < outer ? inner : start;
+            item.Load(arrays, run + start, WindowOf<kPacket<T>>(start, size));
+          }
           cursor.Advance();
         }
         JAX_OPS_UNROLL
-        for (const auto& item : items) item.Finish(p, member, parameters, sums);
+        for (const auto& item : items) item.Finish(p, arrays, parameters, sums);
       }
     }
     if constexpr (kBackward) {
@@ -119,33 +66,37 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 }
 
 // A thread strides through a member by a whole number of rows, so its parameters stay the same.
-template <typename T, Convention kConvention, bool kBackward>
+template <typename T, typename Path, bool kBackward>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    ByColumns(const __grid_constant__ Problem p, int64_t stride, Sums<Wide<T>>* partials) {
+    ByColumns(const __grid_constant__ Problem p, typename Path::Index stride,
+              Sums<Wide<T>>* partials) {
   using A = Wide<T>;
-  const int64_t size = p.outer * p.channels * p.inner, threads = stride / kPacket<T>;
+  using Index = typename Path::Index;
+  const Index inner = p.inner, channels = p.channels, size = p.outer * p.channels * p.inner;
+  const int64_t threads = stride / kPacket<T>;
   for (int64_t task = GridThread(); task < p.members.size() * threads; task += GridThreads()) {
     const Member member = p.members[task / threads];
-    int64_t start = task % threads * kPacket<T>;
+    const Arrays<T> arrays(p, member);
+    Index start = task % threads * kPacket<T>;
     Parameters<A> parameters[kPacket<T>];
-    int64_t within = start % p.inner, channel = start / p.inner % p.channels;
+    Index within = start % inner, channel = start / inner % channels;
     JAX_OPS_UNROLL
     for (auto& own : parameters) {
       own = ParametersOf<A>(p, member, channel);
-      if (++within < p.inner) continue;
+      if (++within < inner) continue;
       within = 0;
-      if (++channel == p.channels) channel = 0;
+      if (++channel == channels) channel = 0;
     }
     Sums<A> sums[kPacket<T>];
     while (start < size) {
-      Item<T, kConvention, kBackward> items[kInFlight];
+      Item<T, Path, kBackward> items[Item<T, Path, kBackward>::kInFlight];
       JAX_OPS_UNROLL
       for (auto& item : items) {
-        item.Load(p, member, start, WindowOf<kPacket<T>>(start, size));
+        item.Load(arrays, start, PartOf<Path::kIsAligned, kPacket<T>>(start, size));
         start += stride;
       }
       JAX_OPS_UNROLL
-      for (const auto& item : items) item.Finish(p, member, parameters, sums);
+      for (const auto& item : items) item.Finish(p, arrays, parameters, sums);
     }
     if constexpr (kBackward) {
       JAX_OPS_UNROLL
@@ -212,19 +163,37 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   }
 }
 
+// Calls body.template operator()<Path>(). The kernel's packets start at multiples of `unit`, and
+// its threads step by `stride` elements. Both paths add in the same order.
+template <typename T, Convention kConvention, typename Body>
+void WithPath(const Problem& p, int64_t unit, int64_t stride, Body&& body) {
+  if constexpr (!std::is_same_v<T, double>) {
+    // Threads look a few strides beyond the end.
+    const bool fits = p.outer * p.channels * p.inner + 8 * stride <= UINT32_MAX;
+    if (fits && unit % kPacket<T> == 0 && IsAligned(p.x) && IsAligned(p.dy) && IsAligned(p.out)) {
+      return body.template operator()<Aligned<kConvention>>();
+    }
+  }
+  body.template operator()<General>();
+}
+
 template <typename T, Convention kConvention, bool kBackward>
 Partials<Wide<T>> LaunchByRuns(const Problem& p, Stream& stream) {
   const int64_t groups = p.members.size() * p.channels;
   // Runs that are no whole number of packets may straddle one more.
   const int64_t packets_in_run = CeilDiv(p.inner, kPacket<T>) + (p.inner % kPacket<T> != 0);
   const int64_t packets = p.outer * packets_in_run;
-  const int team = PowerOfTwo(packets / (2 * kInFlight), kThreads);
+  // The packets that repay a thread's set-up. In the backward pass, this fixes the sums' order.
+  constexpr int kLeastPackets = kBackward ? 4 : 8;
+  const int team = PowerOfTwo(packets / kLeastPackets, kThreads);
   const int64_t splits = std::min(CeilDiv(2 * kFullGrid * kThreads, groups * team),
-                                  CeilDiv(packets, team * 2 * kInFlight));
+                                  CeilDiv(packets, team * kLeastPackets));
   auto* partials = stream.Scratch<Sums<Wide<T>>>(kBackward ? groups * splits : 0);
-  Launch(stream, ByRuns<T, kConvention, kBackward>,
-         {CeilDiv(groups * splits * team, kThreads), kThreads, kTeamSumBytes}, p,
-         RunPlan{packets_in_run, splits, team}, partials);
+  WithPath<T, kConvention>(p, p.inner, splits * team * kPacket<T>, [&]<typename Path>() {
+    Launch(stream, ByRuns<T, Path, kBackward>,
+           {CeilDiv(groups * splits * team, kThreads), kThreads, kTeamSumBytes}, p,
+           RunPlan{packets_in_run, splits, team}, partials);
+  });
   return {partials, 1, splits};
 }
 
@@ -234,11 +203,13 @@ Partials<Wide<T>> LaunchByColumns(const Problem& p, Stream& stream) {
   const int64_t width = std::lcm<int64_t>(period, kPacket<T>);
   // A thread's sums are as large as a packet or four, so it should see many packets.
   const int64_t rows = std::min(CeilDiv(kFullGrid * kThreads * kPacket<T>, members * width),
-                                CeilDiv(p.outer * period, width * (kBackward ? 16 : 4)));
+                                CeilDiv(p.outer * period, width * (kBackward ? 16 : 8)));
   const int64_t stride = rows * width;
   auto* partials = stream.Scratch<Sums<Wide<T>>>(kBackward ? members * stride : 0);
-  Launch(stream, ByColumns<T, kConvention, kBackward>, GridFor(members * stride / kPacket<T>), p,
-         stride, partials);
+  WithPath<T, kConvention>(p, p.outer * period, stride, [&]<typename Path>() {
+    Launch(stream, ByColumns<T, Path, kBackward>, GridFor(members * stride / kPacket<T>), p, stride,
+           partials);
+  });
   return {partials, stride / period, p.inner};
 }
 

@@ -1,6 +1,8 @@
 // The mathematics of LSQ on one value, or on a vector of them.
-// The including file supplies RoundEven(V) and CopySign(V, V).
+// The including file supplies RoundEven(V) and, for vectors, CopySign(V, V).
 #pragma once
+
+#include <cmath>
 
 #include "lsq/problem.h"
 
@@ -26,20 +28,28 @@ struct Quantiser {
   }
 
   static JAX_OPS_SHARED V RoundAway(V v) {
-    const V even = RoundEven(v);
-    const V half = CopySign(V{} + 0.5f, v);
-    return v - even == half ? v + half : even;
+    if constexpr (std::is_floating_point_v<V>) {
+      return std::round(v);
+    } else {
+      const V even = RoundEven(v);
+      const V half = CopySign(V{} + 0.5f, v);
+      return v - even == half ? v + half : even;
+    }
   }
 
   // A caller that ignores some terms does not pay for them.
   JAX_OPS_SHARED Terms<V> operator()(V x, V scale, V zero_point, V dy) const {
-    V ratio, position;
+    const V ratio = kConvention == Convention::kTorch ? x * (1.0f / scale) : x / scale;
+    return FromRatio(ratio, scale, zero_point, dy);
+  }
+
+  // For a caller that has its own way to that ratio.
+  JAX_OPS_SHARED Terms<V> FromRatio(V ratio, V scale, V zero_point, V dy) const {
+    V position;
     if constexpr (kConvention == Convention::kTorch) {
       zero_point = Clip(RoundEven(zero_point));
-      ratio = x * (1.0f / scale);
       position = RoundEven(ratio) + zero_point;
     } else {
-      ratio = x / scale;
       position = ratio + zero_point;
     }
     const V clipped = Clip(position);

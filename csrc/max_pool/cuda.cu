@@ -1,5 +1,5 @@
 // An octree's max pooling on CUDA. A thread takes one packet of channels of one parent.
-#include "common/cuda/device.cuh"
+#include "common/cuda/packets.cuh"
 #include "max_pool/problem.h"
 
 namespace jax_ops::max_pool {

@@ -1,5 +1,5 @@
 // A sum in a fixed order on CUDA. A thread adds one run of rows in one packet of columns.
-#include "common/cuda/device.cuh"
+#include "common/cuda/packets.cuh"
 #include "ordered_sum/problem.h"
 
 namespace jax_ops::ordered_sum {

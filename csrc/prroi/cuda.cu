@@ -5,69 +5,59 @@
 namespace jax_ops::prroi {
 namespace {
 
-// A packet of channels in an array of `places` pixels or bins.
-template <typename T, bool kChannelsFirst>
+// A packet of channels in an array of `places` pixels or bins. If kPacked, it is one access without
+// a branch, so that a loop can have several in flight.
+template <typename T, bool kPacked>
 class Channels {
  public:
   using A = Wide<T>;
   static constexpr int kCount = kPacket<T>;
   using Values = Packet<A, kCount>;
 
-  JAX_OPS_DEVICE Channels(void* array, int64_t offset, int64_t places, int64_t channels,
+  JAX_OPS_DEVICE Channels(const Problem& p, void* array, int64_t offset, int64_t places,
                           int64_t packet)
-      : data_(static_cast<T*>(array) + offset + packet * kCount * (kChannelsFirst ? places : 1)),
-        stride_(kChannelsFirst ? places : channels),
-        window_{0, int(Least<int64_t>(channels - packet * kCount, kCount))} {}
+      : channel_stride_(!kPacked && p.channels_first ? places : 1),
+        place_stride_(!kPacked && p.channels_first ? 1 : p.channels),
+        count_(Least<int64_t>(p.channels - packet * kCount, kCount)),
+        data_(static_cast<T*>(array) + offset + packet * kCount * channel_stride_) {}
 
   JAX_OPS_DEVICE Values Load(int64_t place) const {
+    const T* from = data_ + place * place_stride_;
     Packet<T> packet;
-    if constexpr (!kChannelsFirst) packet = LoadPacket<T>(data_ + place * stride_, window_);
-    Values values;
-    JAX_OPS_UNROLL
-    for (int c = 0; c < kCount; ++c) {
-      if constexpr (kChannelsFirst)
-        packet.at[c] = window_.Has(c) ? data_[c * stride_ + place] : T{};
-      values.at[c] = Widen(packet.at[c]);
+    if constexpr (kPacked) {
+      packet = LoadAligned<Packet<T>>(from);
+    } else {
+      JAX_OPS_UNROLL
+      for (int c = 0; c < kCount; ++c) packet.at[c] = c < count_ ? from[c * channel_stride_] : T{};
     }
-    return values;
+    return WidenAll(packet);
   }
 
   JAX_OPS_DEVICE void Store(int64_t place, const Values& values) const {
-    Packet<T> packet;
-    JAX_OPS_UNROLL
-    for (int c = 0; c < kCount; ++c) {
-      packet.at[c] = Narrow<T>(values.at[c]);
-      if (kChannelsFirst && window_.Has(c)) data_[c * stride_ + place] = packet.at[c];
+    T* to = data_ + place * place_stride_;
+    const Packet<T> packet = NarrowAll<T>(values);
+    if constexpr (kPacked) {
+      StoreAligned(to, packet);
+    } else {
+      JAX_OPS_UNROLL
+      for (int c = 0; c < kCount; ++c) {
+        if (c < count_) to[c * channel_stride_] = packet.at[c];
+      }
     }
-    if constexpr (!kChannelsFirst) StorePacket(data_ + place * stride_, packet, window_);
   }
 
  private:
+  int64_t channel_stride_;
+  int32_t place_stride_, count_;
   T* data_;
-  int64_t stride_;
-  Window window_;
 };
 
-template <typename A, int kCount>
-JAX_OPS_DEVICE void AddScaled(Packet<A, kCount>& sums, A weight, const Packet<A, kCount>& values) {
-  JAX_OPS_UNROLL
-  for (int c = 0; c < kCount; ++c) sums.at[c] = Fma(weight, values.at[c], sums.at[c]);
-}
-
 // One packet of channels in one bin of a regular box.
-template <typename T, bool kChannelsFirst>
+template <typename T, bool kPacked>
 struct Bin {
-  Channels<T, kChannelsFirst> map;
+  Channels<T, kPacked> map;
   Range rows, columns;
   const Weight<Wide<T>>*down, *across;
-
-  JAX_OPS_DEVICE Bin(const Problem& p, const Tables<Wide<T>>& tables, int64_t image_offset,
-                     int64_t box, int32_t row, int32_t column, int64_t packet)
-      : map(p.x, image_offset, p.height * p.width, p.channels, packet),
-        rows(tables.down.Pixels(box, row)),
-        columns(tables.across.Pixels(box, column)),
-        down(tables.down.Weights(box, row)),
-        across(tables.across.Weights(box, column)) {}
 
   // The sum of sum_tile(rows, columns) over the bin's tiles. Most bins are one tile, and are spared
   // float64, which many cards are slow at.
@@ -94,42 +84,52 @@ struct Bin {
 
 // A team takes a row of bins. Calls visit(kind, make_bin, pooled, bin) for the thread's share of
 // each, and then, with the whole block, finish(task).
-template <typename T, bool kChannelsFirst, typename Visit, typename Finish>
+template <typename T, bool kPacked, typename Visit, typename Finish>
 JAX_OPS_DEVICE void ForRowsOfBins(const Problem& p, const Tables<Wide<T>>& tables, int team,
                                   Visit visit, Finish finish) {
   const int64_t tasks = tables.boxes * tables.down.bins, teams = kThreads / team;
   const int64_t packets = CeilDiv(p.channels, kPacket<T>), across = tables.across.bins;
   for (int64_t first = BlockIndex() * teams; first < tasks; first += GridSize() * teams) {
     const int64_t task = first + ThreadIndex() / team;
-    if (task < tasks && packets > 0) {
-      const int64_t box = task / tables.down.bins;
-      const int32_t row = task % tables.down.bins;
+    const bool has_task = task < tasks && packets > 0;
+    const int64_t box = has_task ? task / tables.down.bins : 0;
+    const int32_t row = task % tables.down.bins;
+    const Extent extent = tables.extents[box];
+    RowTables<Wide<T>> own = {};
+    if (has_task && extent.kind == Box::kRegular) own = StageRow(tables, box, row, extent, team);
+    SyncBlock();
+    if (has_task) {
       const auto member = p.members[box / p.boxes];
-      const Extent& extent = tables.extents[box];
       const int64_t image_offset = member[kX] + extent.image * p.image_size();
       const int64_t pooled_offset = member[kPooled] + box % p.boxes * p.bins() * p.channels;
       // Neighbouring threads go along the axis that is contiguous in memory.
-      for (Cursor at(ThreadIndex() % team, team, kChannelsFirst ? across : packets);
-           at.row < (kChannelsFirst ? packets : across); at.Advance()) {
-        const int32_t column = kChannelsFirst ? at.column : at.row;
-        const int64_t packet = kChannelsFirst ? at.row : at.column;
+      const bool by_bins = !kPacked && p.channels_first;
+      for (CursorOf<int32_t> at(ThreadIndex() % team, team, by_bins ? across : packets);
+           at.row < (by_bins ? packets : across); at.Advance()) {
+        const int32_t column = by_bins ? at.column : at.row;
+        const int64_t packet = by_bins ? at.row : at.column;
         const auto make_bin = [&] {
-          return Bin<T, kChannelsFirst>(p, tables, image_offset, box, row, column, packet);
+          return Bin<T, kPacked>{{p, p.x, image_offset, p.height * p.width, packet},
+                                 own.rows,
+                                 own.columns[column],
+                                 own.down,
+                                 own.AcrossIn(column)};
         };
         visit(extent.kind, make_bin,
-              Channels<T, kChannelsFirst>(p.pooled, pooled_offset, p.bins(), p.channels, packet),
+              Channels<T, kPacked>(p, p.pooled, pooled_offset, p.bins(), packet),
               row * across + column);
       }
     }
+    SyncBlock();
     finish(task);
   }
 }
 
-template <typename T, bool kChannelsFirst>
+template <typename T, bool kPacked>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     Pool(const __grid_constant__ Problem p, const __grid_constant__ Tables<Wide<T>> tables,
          int team) {
-  using Values = typename Channels<T, kChannelsFirst>::Values;
+  using Values = typename Channels<T, kPacked>::Values;
   const auto pool = [&](Box::Kind kind, auto make_bin, auto pooled, int64_t place) {
     Values total = {};
     if (kind == Box::kRegular) {
@@ -151,11 +151,11 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     }
     pooled.Store(place, total);
   };
-  ForRowsOfBins<T, kChannelsFirst>(p, tables, team, pool, [](int64_t) {});
+  ForRowsOfBins<T, kPacked>(p, tables, team, pool, [](int64_t) {});
 }
 
 // Writes the four derivatives of each row of bins.
-template <typename T, bool kChannelsFirst>
+template <typename T, bool kPacked>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     DifferentiateRows(const __grid_constant__ Problem p,
                       const __grid_constant__ Tables<Wide<T>> tables, int team, Wide<T>* partials) {
@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     JAX_OPS_UNROLL
     for (int edge = 0; edge < 4; ++edge) sums[edge] += of_bin.at[edge];
   };
-  ForRowsOfBins<T, kChannelsFirst>(p, tables, team, add, [&](int64_t task) {
+  ForRowsOfBins<T, kPacked>(p, tables, team, add, [&](int64_t task) {
     const bool writes = task < tables.boxes * tables.down.bins && ThreadIndex() % team == 0;
     JAX_OPS_UNROLL
     for (int edge = 0; edge < 4; ++edge) {
@@ -221,11 +221,11 @@ struct SpreadPlan {
 };
 
 // The warp tests 32 boxes at a time against its pixels, and visits those that touch, in order.
-template <typename T, bool kChannelsFirst>
+template <typename T, bool kPacked>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     Spread(const __grid_constant__ Problem p, const __grid_constant__ Tables<Wide<T>> tables,
            SpreadPlan plan) {
-  using Array = Channels<T, kChannelsFirst>;
+  using Array = Channels<T, kPacked>;
   const int pixel_lanes = kWarp / plan.packet_lanes;
   const int64_t pixels = p.height * p.width;
   for (int64_t task = GridThread() / kWarp; task < plan.tasks; task += GridThreads() / kWarp) {
@@ -254,8 +254,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
         if (!extents[index].down.Meets({y, y + 1}) || !extents[index].across.Meets({x, x + 1})) {
           continue;
         }
-        const Array dy(p.pooled, pooled + index * p.bins() * p.channels, p.bins(), p.channels,
-                       packet);
+        const Array dy(p, p.pooled, pooled + index * p.bins() * p.channels, p.bins(), packet);
         const Range down = tables.down.Bins(box, y), across = tables.across.Bins(box, x);
         for (int32_t row = down.first; row < down.end; ++row) {
           const Wide<T> weight = tables.down.Weights(box, row)[y].value;
@@ -267,30 +266,30 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       }
     }
     // A result is dense, so images follow each other through all members.
-    if (active) Array(p.x, image * p.image_size(), pixels, p.channels, packet).Store(pixel, total);
+    if (active) Array(p, p.x, image * p.image_size(), pixels, packet).Store(pixel, total);
   }
 }
 
-template <typename T, bool kChannelsFirst, Pass kPass>
+template <typename T, bool kPacked, Pass kPass>
 void LaunchPass(const Problem& p, Stream& stream) {
   using A = Wide<T>;
   const Tables<A> tables = MakeTables<A>(p, kPass == Pass::kBackward, stream);
   const int64_t packets = CeilDiv(p.channels, kPacket<T>), rows = tables.boxes * tables.down.bins;
   const int team = PowerOfTwo(CeilDiv(packets * tables.across.bins, 2), kThreads);
-  const Grid by_rows = {CeilDiv(rows * team, kThreads), kThreads, kTeamSumBytes};
+  const Grid by_rows = {CeilDiv(rows * team, kThreads), kThreads, kRowTablesBytes<A>};
   if constexpr (kPass == Pass::kForward) {
-    Launch(stream, Pool<T, kChannelsFirst>, by_rows, p, tables, team);
+    Launch(stream, Pool<T, kPacked>, by_rows, p, tables, team);
   } else if constexpr (kPass == Pass::kBoxBackward) {
     A* partials = stream.Scratch<A>(4 * rows);
-    Launch(stream, DifferentiateRows<T, kChannelsFirst>, by_rows, p, tables, team, partials);
+    Launch(stream, DifferentiateRows<T, kPacked>, by_rows, p, tables, team, partials);
     Launch(stream, AddRows<A>, GridFor(tables.boxes), p, tables, partials);
   } else {
     SpreadPlan plan;
-    plan.packet_lanes = kChannelsFirst ? 1 : PowerOfTwo(packets, kWarp);
+    plan.packet_lanes = p.channels_first ? 1 : PowerOfTwo(packets, kWarp);
     plan.packet_tiles = CeilDiv(packets, plan.packet_lanes);
     plan.pixel_tiles = CeilDiv(p.height * p.width, kWarp / plan.packet_lanes);
     plan.tasks = p.members.size() * p.format.images * plan.pixel_tiles * plan.packet_tiles;
-    Launch(stream, Spread<T, kChannelsFirst>, GridFor(plan.tasks * kWarp), p, tables, plan);
+    Launch(stream, Spread<T, kPacked>, GridFor(plan.tasks * kWarp), p, tables, plan);
   }
 }
 
@@ -298,8 +297,9 @@ template <Pass kPass>
 void Run(Call& call, Stream& stream) {
   const Problem p = Parse(call, kPass);
   WithFloatType(p.dtype, [&]<typename T>() {
-    p.channels_first ? LaunchPass<T, true, kPass>(p, stream)
-                     : LaunchPass<T, false, kPass>(p, stream);
+    const bool packed =
+        !p.channels_first && p.channels % kPacket<T> == 0 && IsAligned(p.x) && IsAligned(p.pooled);
+    packed ? LaunchPass<T, true, kPass>(p, stream) : LaunchPass<T, false, kPass>(p, stream);
   });
 }
 

@@ -1,7 +1,7 @@
 // Each box's weights, worked out once in float64 by a kernel of its own.
 #pragma once
 
-#include "common/cuda/device.cuh"
+#include "common/cuda/sums.cuh"
 #include "prroi/problem.h"
 
 namespace jax_ops::prroi {
@@ -45,6 +45,47 @@ struct Tables {
   Extent* extents;
   SideTables<A> down, across;
 };
+
+// What one row of bins needs of the tables.
+template <typename A>
+struct RowTables {
+  Range rows;
+  const Range* columns;           // By bin.
+  const Weight<A>*down, *across;  // By pixel.
+
+  JAX_OPS_DEVICE const Weight<A>* AcrossIn(int32_t bin) const { return across + int64_t{2} * bin; }
+};
+
+// The shared memory that each thread brings to its team's copy of those. TeamSum's comes first.
+template <typename A>
+constexpr int kRoomBytes = 4 * sizeof(Weight<A>);
+template <typename A>
+constexpr int kRowTablesBytes = kTeamSumBytes + kThreads * kRoomBytes<A>;
+
+// A team copies its row's tables to shared memory if they fit, so that its inner loops wait only
+// for the map. The block must synchronise before it uses them.
+template <typename A>
+JAX_OPS_DEVICE RowTables<A> StageRow(const Tables<A>& tables, int64_t box, int32_t row,
+                                     const Extent& extent, int team) {
+  const RowTables<A> global = {tables.down.Pixels(box, row), &tables.across.Pixels(box, 0),
+                               tables.down.Weights(box, row), tables.across.Weights(box, 0)};
+  const int32_t bins = tables.across.bins, top = global.rows.first, left = extent.across.first;
+  const int64_t height = global.rows.end - top,
+                width = extent.across.end - left + int64_t{2} * (bins - 1);
+  if (bins * sizeof(Range) + (height + width) * sizeof(Weight<A>) > size_t(team * kRoomBytes<A>))
+    return global;
+  const int own = ThreadIndex() % team;
+  std::byte* room = SharedMemory() + kTeamSumBytes + (ThreadIndex() - own) * kRoomBytes<A>;
+  Range* columns = reinterpret_cast<Range*>(room);
+  Weight<A>*down = reinterpret_cast<Weight<A>*>(columns + bins), *across = down + height;
+  JAX_OPS_NO_UNROLL
+  for (int index = own; index < Greatest(Greatest(height, width), bins); index += team) {
+    if (index < bins) columns[index] = global.columns[index];
+    if (index < height) down[index] = global.down[top + index];
+    if (index < width) across[index] = global.across[left + index];
+  }
+  return {global.rows, columns, down - top, across - left};
+}
 
 // The whole warp calls this. Returns all the pixels that the box touches.
 template <typename A>

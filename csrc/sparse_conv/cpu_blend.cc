@@ -11,24 +11,6 @@ namespace {
 
 constexpr int kBlockBits = 7;
 
-Problem ParseBlend(Call& call, bool transposed) {
-  const Tensor& x = transposed ? call.NextResult("x") : call.NextOperand("x");
-  x.OfFloatType().OfShape({kAny, kAny});
-  const Tensor& y = transposed ? call.NextOperand("y") : call.NextResult("y");
-  y.OfType(x.dtype).OfShape({kAny, x.shape[1]});
-  const Tensor& weight =
-      call.NextOperand("weight").OfType(WideOf(x.dtype)).OfShape({y.shape[0], kAny});
-  const Tensor& table = call.NextOperand("table").OfType(DType::kInt32).OfShape(weight.shape);
-  Require(y.shape[0] <= INT32_MAX, "the table must have fewer than 2^31 rows");
-  call.Finish();
-  Problem p = {};
-  p.dtype = x.dtype;
-  p.x_rows = x.shape[0], p.y_rows = y.shape[0], p.taps = table.shape[1], p.x_channels = x.shape[1];
-  p.x = x.data, p.y = y.data, p.weight = weight.data, p.table = table.As<int32_t>();
-  p.members = BatchOf(call, x, weight, y, table, x, x);
-  return p;
-}
-
 template <typename T, typename A>
 JAX_OPS_INLINE void AddRow(const T* row, A weight, A* sums, int64_t channels) {
   ForVectors<A>(channels, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {

@@ -91,7 +91,6 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   constexpr int kParts = Widened<T>::kParts;
   const int64_t planes = p.x_channels / p.groups;
   const int depth = kThreads / width;
-  auto* shared = reinterpret_cast<Packet<A>*>(SharedMemory());
   for (int64_t task = BlockIndex(); task < tasks; task += GridSize()) {
     // Taps change before splits do, so that blocks which run together read the same rows.
     const int64_t left = task % across * width * kPacket<T>, row = task / across % out.rows;
@@ -114,20 +113,12 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
                       Widened<T>::Load(y + at * p.y_channels));
     }
     JAX_OPS_UNROLL
-    for (int part = 0; part < kParts; ++part)
-      shared[ThreadIndex() * kParts + part] = sums.part[part];
-    SyncBlock();
-    const int64_t own = left + ThreadIndex() * kPacket<A>;
-    if (ThreadIndex() < width * kParts && own < out.columns) {
-      Packet<A> total = {};
-      for (int step = 0; step < depth; ++step) {
-        const Packet<A> added = shared[step * width * kParts + ThreadIndex()];
-        JAX_OPS_UNROLL
-        for (int index = 0; index < kPacket<A>; ++index) total.at[index] += added.at[index];
+    for (int part = 0; part < kParts; ++part) {
+      const Packet<A> total = ColumnSum(sums.part[part], width);
+      if (ThreadIndex() < width && column < out.columns) {
+        out.Write(p, member, split, row, column + part * kPacket<A>, total);
       }
-      out.Write(p, member, split, row, own, total);
     }
-    SyncBlock();
   }
 }
 
@@ -151,7 +142,7 @@ void LaunchSum(const Problem& p, Stream& stream) {
   const int64_t splits = Greatest(Least(kFullGrid / tiles, p.y_rows / 256), 1);
   const auto out =
       MakeOutput<Wide<T>>(p, p.weight, p.weight_dtype, rows, p.y_channels, splits, stream);
-  Launch(stream, SumNarrow<T>, {tiles * splits, kThreads, kThreads * sizeof(Widened<T>)}, p, out,
+  Launch(stream, SumNarrow<T>, {tiles * splits, kThreads, kThreads * sizeof(Packet<T>)}, p, out,
          width, across, tiles * splits);
   FinishSplits(p, out, stream);
 }
@@ -160,9 +151,8 @@ template <Pass kPass>
 void Run(Call& call, Stream& stream) {
   const Problem p = Parse(call, kPass, Form::kNarrow);
   for (const auto& [data, size] :
-       {std::pair(p.x, p.x_size), {p.weight, p.weight_size}, {p.y, p.y_size}}) {
-    Require(!size || reinterpret_cast<uintptr_t>(data) % 16 == 0,
-            "buffers must be aligned to 16 bytes");
+       {std::pair(p.x, p.x_size), std::pair(p.weight, p.weight_size), std::pair(p.y, p.y_size)}) {
+    Require(!size || IsAligned(data), "buffers must be aligned to 16 bytes");
   }
   WithFloatType(p.dtype, [&]<typename T>() {
     if (kPass != Pass::kWeightGradient) {

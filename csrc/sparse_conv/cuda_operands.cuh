@@ -1,7 +1,7 @@
 // Brings features into the form that the tiles copy, and adds up the parts of a split product.
 #pragma once
 
-#include "common/cuda/device.cuh"
+#include "common/cuda/sums.cuh"
 #include "sparse_conv/problem.h"
 
 namespace jax_ops::sparse_conv {
@@ -28,6 +28,13 @@ struct Rows {
   }
 };
 
+// Counted in bytes, a row's address is one instruction.
+template <typename T>
+JAX_OPS_DEVICE const T* RowAt(const T* first, int32_t row, int32_t row_bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(first) +
+                                    int64_t{row} * row_bytes);
+}
+
 template <typename S>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     PadRows(const void* from, DType dtype, int64_t rows, Rows<S> shape, S* to) {
@@ -46,7 +53,7 @@ Rows<S> AsRows(const void* data, DType dtype, int64_t size, int64_t channels, St
                   int32_t(RoundUp(channels, kPacket<S>))};
   if (size == 0) return rows;
   if (rows.pitch == channels && SizeOf(dtype) == sizeof(S)) {
-    Require(reinterpret_cast<uintptr_t>(data) % 16 == 0, "features must be aligned to 16 bytes");
+    Require(IsAligned(data), "features must be aligned to 16 bytes");
     return rows;
   }
   const int64_t count = size / channels;
@@ -85,9 +92,7 @@ struct Output {
       const auto offsets = p.members[member];
       if (p.biased[offsets[kBiased] + row]) {
         const A* bias = static_cast<const A*>(p.bias) + offsets[kBias] + column;
-        const Packet<A> added = LoadPacket(bias, window);
-        JAX_OPS_UNROLL
-        for (int index = 0; index < kGroup; ++index) sums.at[index] += added.at[index];
+        Add(sums, LoadPacket(bias, window));
       }
     }
     const int64_t at = (member * rows + row) * columns + column;
@@ -100,10 +105,7 @@ struct Output {
 
   template <typename T>
   JAX_OPS_DEVICE void Store(int64_t at, const Packet<A>& sums, Window window) const {
-    Packet<T, kGroup> rounded;
-    JAX_OPS_UNROLL
-    for (int index = 0; index < kGroup; ++index) rounded.at[index] = Narrow<T>(sums.at[index]);
-    StorePacket(static_cast<T*>(data) + at, rounded, window);
+    StorePacket(static_cast<T*>(data) + at, NarrowAll<T>(sums), window);
   }
 };
 
@@ -114,28 +116,44 @@ Output<A> MakeOutput(const Problem& p, void* data, DType dtype, int64_t rows, in
   return {data, dtype, rows, columns, splits, parts};
 }
 
+// A block takes `width` packets of the result. Its rows of threads share out the splits.
 template <typename A>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    AddSplits(const __grid_constant__ Problem p, const __grid_constant__ Output<A> out) {
-  const int64_t rows = p.members.size() * out.rows, groups = CeilDiv(out.columns, kPacket<A>);
-  for (Cursor at(GridThread(), GridThreads(), groups); at.row < rows; at.Advance()) {
-    const int64_t member = at.row / out.rows, row = at.row % out.rows;
-    const int64_t column = at.column * kPacket<A>;
+    AddSplits(const __grid_constant__ Problem p, const __grid_constant__ Output<A> out, int width) {
+  const int64_t in_row = CeilDiv(out.columns, kPacket<A>),
+                tasks = p.members.size() * out.rows * in_row;
+  for (int64_t first = int64_t{BlockIndex()} * width; first < tasks; first += GridSize() * width) {
+    const int64_t task = first + ThreadIndex() % width, column = task % in_row * kPacket<A>;
+    const int64_t member = task / in_row / out.rows, row = task / in_row % out.rows;
+    const Window window = WindowOf<kPacket<A>>(column, out.columns);
     Packet<A> sums = {};
-    for (int64_t split = 0; split < out.splits; ++split) {
-      const Packet<A> part = LoadPacket<A>(out.Part(member, split, row, column),
-                                           WindowOf<kPacket<A>>(column, out.columns));
-      JAX_OPS_UNROLL
-      for (int index = 0; index < kPacket<A>; ++index) sums.at[index] += part.at[index];
+    for (int64_t split = ThreadIndex() / width; task < tasks && split < out.splits;
+         split += kThreads / width) {
+      Add(sums, LoadPacket<A>(out.Part(member, split, row, column), window));
     }
-    out.Finish(p, member, row, column, sums);
+    sums = ColumnSum(sums, width);
+    if (task < tasks && ThreadIndex() < width) out.Finish(p, member, row, column, sums);
   }
 }
 
 template <typename A>
 void FinishSplits(const Problem& p, const Output<A>& out, Stream& stream) {
-  const int64_t groups = p.members.size() * out.rows * CeilDiv(out.columns, kPacket<A>);
-  if (out.splits > 1) Launch(stream, AddSplits<A>, GridFor(groups), p, out);
+  if (out.splits == 1) return;
+  const int64_t packets = p.members.size() * out.rows * CeilDiv(out.columns, kPacket<A>);
+  const int width = ColumnsFor(packets, out.splits);
+  Launch(stream, AddSplits<A>, {CeilDiv(packets, width), kThreads, kThreads * sizeof(Packet<A>)}, p,
+         out, width);
+}
+
+// The row of a thread that takes one packet of rows of kPackets, which lie kPitch packets apart.
+// Eight threads reach shared memory together, so with rows of four they take two that share no
+// bank.
+template <int kPackets, int kPitch>
+JAX_OPS_DEVICE int RowOfPacket(int thread) {
+  const int row = thread / kPackets;
+  constexpr int kApart = kPitch % 2 ? 4 : 2;
+  return kPackets != 4 ? row
+                       : row / (2 * kApart) * (2 * kApart) + row % 2 * kApart + row / 2 % kApart;
 }
 
 // The shared memory that each warp of WriteTile needs, in elements.
@@ -153,15 +171,19 @@ JAX_OPS_DEVICE void WriteTile(const Tile& tile, Write write) {
     JAX_OPS_UNROLL
     for (int n = 0; n < kAcross; ++n) {
       JAX_OPS_UNROLL
-      for (int part = 0; part < 4; ++part) {
-        staging[Tile::Row(0, part) * kPitch + Tile::Column(n, part)] = tile.sums[m][n][part];
+      for (int part = 0; part < 4; part += 2) {
+        A* to = staging + Tile::Row(0, part) * kPitch + Tile::Column(n, part);
+        StoreShared(reinterpret_cast<Packet<A, 2>*>(to),
+                    {tile.sums[m][n][part], tile.sums[m][n][part + 1]});
       }
     }
     SyncWarp();
     JAX_OPS_NO_UNROLL
     for (int item = Lane(); item < 16 * kGroups; item += kWarp) {
-      const int row = item / kGroups, column = item % kGroups * kPacket<A>;
-      write(16 * m + row, column, LoadAligned<Packet<A>>(staging + row * kPitch + column));
+      const int row = RowOfPacket<kGroups, kPitch / kPacket<A>>(item);
+      const int column = item % kGroups * kPacket<A>;
+      write(16 * m + row, column,
+            LoadShared(reinterpret_cast<Packet<A>*>(staging + row * kPitch + column)));
     }
     SyncWarp();
   }

@@ -1,12 +1,22 @@
 // A warp's tile of a matrix product, and the pipeline that feeds it from global memory.
 #pragma once
 
-#include "common/cuda/device.cuh"
+#include "common/cuda/packets.cuh"
 
 namespace jax_ops::sparse_conv {
 
-constexpr int kWarps = 4, kTileThreads = kWarps * kWarp;
-constexpr int kStages = 3;
+// The block for a tile of 32, 64 or 128 columns. Each lets eight warps share 100 KB: one block of
+// the widest, or two of the others.
+template <int kSide>
+struct BlockShape {
+  static constexpr bool kIsWidest = kSide == 128;
+  static constexpr int kWarps = kIsWidest ? 8 : 4, kThreads = kWarps * kWarp;
+  // The widest takes half as many steps, of twice the depth.
+  static constexpr int kStages = kIsWidest ? 2 : 3, kSlabPackets = kIsWidest ? 8 : 4;
+
+  // sm_75 has too little shared memory for the widest, so its code leaves those kernels empty.
+  static JAX_OPS_DEVICE bool IsCompiled() { return !kIsWidest || IsAmpereCode(); }
+};
 
 // How to multiply operands stored as S: on tensor cores, where float is TF32, or exactly.
 template <typename Stored, bool kIsExact>
@@ -15,15 +25,23 @@ struct Arithmetic {
   static constexpr bool kExact = kIsExact;
   // The widest tile whose sums fit in registers.
   static constexpr int kWidest = !kExact ? 128 : sizeof(S) == 4 ? 64 : 32;
+
+  // Of the types here, the tensor cores of sm_75 have only float16.
+  static JAX_OPS_DEVICE bool UsesTensorCores() {
+    return !kExact && (IsAmpereCode() || std::is_same_v<S, Float16>);
+  }
 };
 
 // Calls body.template operator()<Arithmetic, kSide>() with a side of 32, 64 or 128 near `wanted`.
-// Products of half-precision values are exact on tensor cores.
+// Products of half-precision values are exact on tensor cores. A narrower tile never needs more
+// scratch, which a rehearsal sizes before a card is known.
 template <typename Body>
-void WithTile(DType operands, bool exact, int64_t wanted, Body&& body) {
+void WithTile(const Stream& stream, DType operands, bool exact, int64_t wanted, Body&& body) {
   const auto with_side = [&]<typename Math>() {
     if constexpr (Math::kWidest >= 128) {
-      if (wanted > 64) return body.template operator()<Math, 128>();
+      if (wanted > 64 && (stream.is_rehearsal() || CardHasAmpereCode())) {
+        return body.template operator()<Math, 128>();
+      }
     }
     if constexpr (Math::kWidest >= 64) {
       if (wanted > 32) return body.template operator()<Math, 64>();
@@ -36,6 +54,13 @@ void WithTile(DType operands, bool exact, int64_t wanted, Body&& body) {
     }
     with_side.template operator()<Arithmetic<S, std::is_same_v<S, double>>>();
   });
+}
+
+// Where a packet lies among rows of kSlab packets. The packets of a row change places, so that
+// eight rows meet each bank once. The pattern repeats every eight rows.
+template <int kSlab>
+JAX_OPS_DEVICE int Swizzled(int row, int packet) {
+  return row * kSlab + (packet ^ (row * kSlab / 8 % kSlab));
 }
 
 // kDown by kAcross fragments of 16x8. Both kinds of arithmetic keep the tensor cores' layout.
@@ -51,49 +76,100 @@ class WarpTile {
   static JAX_OPS_DEVICE int Row(int m, int part) { return 16 * m + part / 2 * 8 + Lane() / 4; }
   static JAX_OPS_DEVICE int Column(int n, int part) { return 8 * n + Lane() % 4 * 2 + part % 2; }
 
-  // sums += a @ transpose(b). The rows of both are in shared memory, kPitch apart.
-  template <int kDepth, int kPitch>
-  JAX_OPS_DEVICE void AddRowsByRows(const S* a, const S* b) {
-    if constexpr (Math::kExact) {
-      AddExactly<kDepth, kPitch, 1>(a, b);
+  // The bytes of shared memory at which a lane starts to read the two operands.
+  struct Starts {
+    int a, b;
+    JAX_OPS_DEVICE Starts In(int stage) const { return {stage + a, stage + b}; }
+  };
+
+  // For AddRowsByRows. Both start at a packet of shared memory. `a` has Swizzled rows, and `b` has
+  // each packet of kColumns rows together.
+  template <int kSlab, int kColumns>
+  static JAX_OPS_DEVICE Starts RowStarts(int a, int b) {
+    const int lane = Lane();
+    if (Math::UsesTensorCores()) {
+      a += Swizzled<kSlab>(lane % 16, lane / 16);
+      b += lane / 8 % 2 * kColumns + lane / 16 * 8 + lane % 8;
     } else {
-      const int lane = Lane();
+      a += Swizzled<kSlab>(Row(0, 0), 0);
+      b += Column(0, 0);
+    }
+    return {Kept(a * 16), Kept(b * 16)};
+  }
+
+  // sums += a @ transpose(b). TF32 in `b` is rounded.
+  template <int kSlab, int kColumns>
+  JAX_OPS_DEVICE void AddRowsByRows(Starts starts) {
+    const auto a = [&](int row, int k) {
+      return SharedAt<Packet<S>>(starts.a ^ (16 * k)) + row * kSlab;
+    };
+    const auto b = [&](int column, int k) {
+      return SharedAt<Packet<S>>(starts.b) + k * kColumns + column;
+    };
+    if (!Math::UsesTensorCores()) {
+      JAX_OPS_NO_UNROLL
+      for (int k = 0; k < kSlab; ++k) {
+        AddExactly<kPacket<S>>([&](int row) { return LoadShared(a(row, k)); },
+                               [&](int column) { return LoadShared(b(column, k)); });
+      }
+    } else if constexpr (!Math::kExact) {
       JAX_OPS_UNROLL
-      for (int k = 0; k < kDepth; k += kStep) {
-        const S* a_row = a + lane % 16 * kPitch + k + lane / 16 * kPacket<S>;
-        const S* b_row = b + (lane / 16 * 8 + lane % 8) * kPitch + k + lane / 8 % 2 * kPacket<S>;
-        AddStep([&](auto& out, int m) { LoadMatrices<false>(out, a_row + 16 * m * kPitch); },
-                [&](auto& out, int n) { LoadMatrices<false>(out, b_row + 8 * n * kPitch); });
+      for (int k = 0; k < kSlab; k += 2) {
+        AddStep(
+            [&](auto& out, int m) {
+              LoadMatrices<false>(out, a(16 * m, k));
+              Round(out);
+            },
+            [&](auto& out, int n) { LoadMatrices<false>(out, b(8 * n, k)); });
       }
     }
   }
 
-  // sums += transpose(a) @ b, likewise.
-  template <int kDepth, int kPitch>
-  JAX_OPS_DEVICE void AddColumnsByColumns(const S* a, const S* b) {
-    if constexpr (Math::kExact) {
-      AddExactly<kDepth, 1, kPitch>(a, b);
+  // For AddColumnsByColumns. Both start at an element of shared memory, with rows kPitch apart.
+  template <int kPitch>
+  static JAX_OPS_DEVICE Starts ColumnStarts(int a, int b) {
+    const int lane = Lane();
+    if (!Math::UsesTensorCores()) {
+      a += Row(0, 0);
+      b += Column(0, 0);
+    } else if (sizeof(S) == 2) {
+      a += (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 8;
+      b += lane % 16 * kPitch + lane / 16 * 8;
     } else {
-      const int lane = Lane();
+      a += lane % 4 * kPitch + lane / 4;
+      b += lane % 4 * kPitch + lane / 4;
+    }
+    return {Kept<int>(a * sizeof(S)), Kept<int>(b * sizeof(S))};
+  }
+
+  // sums += transpose(a) @ b.
+  template <int kDepth, int kPitch>
+  JAX_OPS_DEVICE void AddColumnsByColumns(Starts starts) {
+    const S *a = SharedAt<S>(starts.a), *b = SharedAt<S>(starts.b);
+    if (!Math::UsesTensorCores()) {
+      for (int k = 0; k < kDepth; ++k, a += kPitch, b += kPitch) {
+        AddExactly<1>([&](int row) { return Packet<S, 1>{a[row]}; },
+                      [&](int column) { return Packet<S, 1>{b[column]}; });
+      }
+    } else if constexpr (!Math::kExact) {
       JAX_OPS_UNROLL
-      for (int k = 0; k < kDepth; k += kStep) {
+      for (int k = 0; k < kDepth; k += kStep, a += kStep * kPitch, b += kStep * kPitch) {
         if constexpr (sizeof(S) == 2) {
-          const S* a_row = a + (k + lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 8;
-          const S* b_row = b + (k + lane % 16) * kPitch + lane / 16 * 8;
-          AddStep([&](auto& out, int m) { LoadMatrices<true>(out, a_row + 16 * m); },
-                  [&](auto& out, int n) { LoadMatrices<true>(out, b_row + 8 * n); });
+          AddStep([&](auto& out, int m) { LoadMatrices<true>(out, a + 16 * m); },
+                  [&](auto& out, int n) { LoadMatrices<true>(out, b + 8 * n); });
         } else {
           // ldmatrix cannot transpose 32-bit elements. `second` and `third` are the steps from a
           // lane's first register to those.
           const auto load = [](auto& out, const S* first, int second, int third) {
             JAX_OPS_UNROLL
             for (int part = 0; part < 4; ++part) {
-              out[part] = LoadAligned<uint32_t>(first + part % 2 * second + part / 2 * third);
+              const S* from = first + part % 2 * second + part / 2 * third;
+              out[part] = LoadShared(reinterpret_cast<const uint32_t*>(from));
             }
+            Round(out);
           };
-          const int own = (k + lane % 4) * kPitch + lane / 4;
-          AddStep([&](auto& out, int m) { load(out, a + own + 16 * m, 8, 4 * kPitch); },
-                  [&](auto& out, int n) { load(out, b + own + 8 * n, 4 * kPitch, 8); });
+          AddStep([&](auto& out, int m) { load(out, a + 16 * m, 8, 4 * kPitch); },
+                  [&](auto& out, int n) { load(out, b + 8 * n, 4 * kPitch, 8); });
         }
       }
     }
@@ -114,10 +190,10 @@ class WarpTile {
   JAX_OPS_DEVICE void AddStep(LoadA load_a, LoadB load_b) {
     uint32_t a[kDown][4], b[4];
     JAX_OPS_UNROLL
-    for (int m = 0; m < kDown; ++m) load_a(a[m], m), Round(a[m]);
+    for (int m = 0; m < kDown; ++m) load_a(a[m], m);
     JAX_OPS_UNROLL
     for (int n = 0; n < kAcross; n += 2) {
-      load_b(b, n), Round(b);
+      load_b(b, n);
       JAX_OPS_UNROLL
       for (int m = 0; m < kDown; ++m) {
         Mma<S>(sums[m][n], a[m], b[0], b[1]);
@@ -126,39 +202,53 @@ class WarpTile {
     }
   }
 
-  // Element k of row or column i of an operand is at i * kAcrossStride + k * kDepthStride.
-  template <int kDepth, int kAcrossStride, int kDepthStride>
-  JAX_OPS_DEVICE void AddExactly(const S* a, const S* b) {
-    for (int k = 0; k < kDepth; ++k, a += kDepthStride, b += kDepthStride) {
+  // load_a(row) and load_b(column) give kDepth elements each. They count from the lane's first.
+  template <int kDepth, typename LoadA, typename LoadB>
+  JAX_OPS_DEVICE void AddExactly(LoadA load_a, LoadB load_b) {
+    Packet<A, kDepth> rows[kDown][2];
+    JAX_OPS_UNROLL
+    for (int m = 0; m < kDown; ++m) {
+      rows[m][0] = WidenAll(load_a(16 * m));
+      rows[m][1] = WidenAll(load_a(16 * m + 8));
+    }
+    JAX_OPS_UNROLL
+    for (int own = 0; own < 2 * kAcross; ++own) {
+      const int n = own / 2;
+      const Packet<A, kDepth> column = WidenAll(load_b(8 * n + own % 2));
       JAX_OPS_UNROLL
-      for (int m = 0; m < kDown; ++m) {
+      for (int row = 0; row < 2 * kDown; ++row) {
+        A& sum = sums[row / 2][n][row % 2 * 2 + own % 2];
         JAX_OPS_UNROLL
-        for (int n = 0; n < kAcross; ++n) {
-          JAX_OPS_UNROLL
-          for (int part = 0; part < 4; ++part) {
-            sums[m][n][part] = Fma(a[Row(m, part) * kAcrossStride],
-                                   b[Column(n, part) * kAcrossStride], sums[m][n][part]);
-          }
-        }
+        for (int k = 0; k < kDepth; ++k) sum = Fma(rows[row / 2][row % 2].at[k], column.at[k], sum);
       }
     }
   }
 };
 
-// For each step, in order: load(stage) starts its copies, and compute(stage) later uses them.
-// The whole block calls this, and afterwards may reuse the shared memory.
-template <typename Load, typename Compute>
+// For each step, in order: load(stage) starts its copies, and says whether this warp has any use
+// for them. If so, compute(stage) follows later. `stage` is a byte of shared memory. The whole
+// block calls this, and afterwards may reuse the shared memory.
+template <int kStages, int kStageBytes, typename Load, typename Compute>
 JAX_OPS_DEVICE void Pipeline(int steps, Load load, Compute compute) {
+  int needed[kStages] = {};  // From the next step on. Bools would be packed and unpacked.
+  JAX_OPS_UNROLL
   for (int step = 0; step < kStages - 1; ++step) {
-    if (step < steps) load(step);
+    if (step < steps) needed[step] = load(step * kStageBytes);
     CommitCopies();
   }
-  for (int step = 0; step < steps; ++step) {
+  constexpr int kLast = (kStages - 1) * kStageBytes;
+  int stage = 0, spare = kLast;
+  JAX_OPS_NO_UNROLL
+  for (int left = steps; left > 0; --left) {
     WaitForCopies<kStages - 2>();
     SyncBlock();  // This step has arrived, and every warp has left the stage that is filled next.
-    if (step + kStages - 1 < steps) load((step + kStages - 1) % kStages);
+    if (left >= kStages) needed[kStages - 1] = load(spare);
     CommitCopies();
-    compute(step % kStages);
+    if (needed[0]) compute(stage);
+    JAX_OPS_UNROLL
+    for (int step = 0; step < kStages - 1; ++step) needed[step] = needed[step + 1];
+    spare = stage;
+    stage = kStages == 2 ? kLast - stage : stage == kLast ? 0 : stage + kStageBytes;
   }
   SyncBlock();
 }

@@ -6,8 +6,7 @@
 namespace jax_ops::sparse_conv {
 namespace {
 
-constexpr int kEntriesPerThread = 8;
-constexpr int kListed = kEntriesPerThread * kTileThreads;  // Rows of the table, listed at a time.
+constexpr int kListed = 1024;  // Rows of the table, listed at a time.
 
 template <typename S>
 struct Plan {
@@ -20,30 +19,33 @@ struct Pair {
   int32_t x_row, y_row;
 };
 
-// Four warps, two by two.
+// Its warps stand two abreast.
 template <typename Math, int kSide>
 class Block {
  public:
   using S = typename Math::S;
   using A = Wide<S>;
+  using Shape = BlockShape<kSide>;
 
-  static constexpr int kDepth = (kSide == 32 ? 8 : 4) * kPacket<S>;  // Pairs in one stage.
+  static constexpr int kWarps = Shape::kWarps, kEntriesPerThread = kListed / Shape::kThreads;
+  static constexpr int kWarpRows = kSide / (kWarps / 2), kWarpColumns = kSide / 2;
+  static constexpr int kDepth = (kSide == 64 ? 4 : 8) * kPacket<S>;  // Pairs in one stage.
   static constexpr int kPitch = kSide + 8;                           // Spreads rows over the banks.
-  static constexpr int kStageSize = 2 * kDepth * kPitch;
-  static constexpr int kStagesBytes = kStages * kStageSize * sizeof(S);
+  static constexpr int kStageBytes = 2 * kDepth * kPitch * sizeof(S);
+  static constexpr int kStagesBytes = Shape::kStages * kStageBytes;
   static constexpr int kSharedBytes = kStagesBytes + kListed * sizeof(Pair) + kWarps * sizeof(int);
-  static_assert(kWarps * kStagingSize<kSide / 16> * sizeof(A) <= kStagesBytes);
+  static_assert(kWarps * kStagingSize<kWarpColumns / 8> * sizeof(A) <= kStagesBytes);
 
   // Taps change fastest, so that blocks which run together read the same rows.
-  JAX_OPS_DEVICE Block(const Problem& p, const Plan<S>& plan, int64_t task) : p_(p), plan_(plan) {
-    tap_ = task % p.taps;
-    task /= p.taps;
-    left_ = task % plan.across * kSide;
-    task /= plan.across;
-    top_ = task % plan.down * kSide;
-    task /= plan.down;
-    split_ = task % plan.out.splits;
-    member_ = task / plan.out.splits;
+  JAX_OPS_DEVICE Block(const Problem& p, const Plan<S>& plan, uint32_t task) : p_(p), plan_(plan) {
+    tap_ = task % uint32_t(p.taps);
+    task /= uint32_t(p.taps);
+    left_ = task % uint32_t(plan.across) * kSide;
+    task /= uint32_t(plan.across);
+    top_ = task % uint32_t(plan.down) * kSide;
+    task /= uint32_t(plan.down);
+    split_ = task % uint32_t(plan.out.splits);
+    member_ = task / uint32_t(plan.out.splits);
   }
 
   JAX_OPS_DEVICE void Run() {
@@ -51,25 +53,20 @@ class Block {
     for (int64_t first = split_ * p_.y_rows / plan_.out.splits; first < end; first += kListed) {
       AddPairs(ListPairs(first, end));
     }
-    WriteTile<A, kSide / 32, kSide / 16>(tile_, [&](int row, int column, const Packet<A>& sums) {
-      row += top_ + WarpTop();
-      column += left_ + WarpLeft();
-      if (row < p_.x_channels && column < p_.y_channels) {
-        plan_.out.Write(p_, member_, split_, tap_ * p_.x_channels + row, column, sums);
-      }
-    });
-    SyncBlock();
+    WriteTile<A, kWarpRows / 16, kWarpColumns / 8>(
+        tile_, [&](int row, int column, const Packet<A>& sums) {
+          row += top_ + WarpTop();
+          column += left_ + WarpLeft();
+          if (row < p_.x_channels && column < p_.y_channels) {
+            plan_.out.Write(p_, member_, split_, tap_ * p_.x_channels + row, column, sums);
+          }
+        });
   }
 
  private:
-  static JAX_OPS_DEVICE int WarpTop() { return Warp() / 2 * (kSide / 2); }
-  static JAX_OPS_DEVICE int WarpLeft() { return Warp() % 2 * (kSide / 2); }
-  static JAX_OPS_DEVICE S* Stage(int stage) {
-    return reinterpret_cast<S*>(SharedMemory()) + stage * kStageSize;
-  }
-  static JAX_OPS_DEVICE Pair* Pairs() {
-    return reinterpret_cast<Pair*>(SharedMemory() + kStagesBytes);
-  }
+  static JAX_OPS_DEVICE int WarpTop() { return Warp() / 2 * kWarpRows; }
+  static JAX_OPS_DEVICE int WarpLeft() { return Warp() % 2 * kWarpColumns; }
+  static JAX_OPS_DEVICE Pair* Pairs() { return SharedAt<Pair>(kStagesBytes); }
   static JAX_OPS_DEVICE int* Counts() { return reinterpret_cast<int*>(Pairs() + kListed); }
 
   // Lists the tap's pairs among kListed rows, in order, and returns their number.
@@ -85,55 +82,65 @@ class Block {
     int own = 0;
     JAX_OPS_UNROLL
     for (int32_t entry : entries) own += CountBits(Ballot(p_.IsRow(entry)));
-    if (Lane() == 0) Counts()[Warp()] = own;
+    if (Lane() == 0) StoreShared(Counts() + Warp(), own);
     SyncBlock();
     int place = 0, total = 0;
     JAX_OPS_UNROLL
     for (int warp = 0; warp < kWarps; ++warp) {
       if (warp == Warp()) place = total;
-      total += Counts()[warp];
+      total += LoadShared(Counts() + warp);
     }
     JAX_OPS_UNROLL
     for (int index = 0; index < kEntriesPerThread; ++index) {
       const uint32_t present = Ballot(p_.IsRow(entries[index]));
       if (present >> Lane() & 1) {
-        Pairs()[place + CountBits(present & ((1u << Lane()) - 1))] = {
-            entries[index], int32_t(first + index * kWarp)};
+        StoreShared(Pairs() + place + CountEarlier(present),
+                    {entries[index], int32_t(first + index * kWarp)});
       }
       place += CountBits(present);
     }
     SyncBlock();
-    return total;
+    return Uniform(total);
   }
 
   JAX_OPS_DEVICE void AddPairs(int count) {
-    constexpr int kPacketsInRow = kSide / kPacket<S>, kRowsAtOnce = kTileThreads / kPacketsInRow;
-    static_assert(kDepth % kRowsAtOnce == 0);
+    constexpr int kPacketsInRow = kSide / kPacket<S>, kRowsAtOnce = Shape::kThreads / kPacketsInRow;
+    static_assert(kDepth % kRowsAtOnce == 0 && kListed % kDepth == 0);
     const auto offsets = p_.members[member_];
-    const int top = ThreadIndex() / kPacketsInRow,
-              left = ThreadIndex() % kPacketsInRow * kPacket<S>;
+    const int top = RowOfPacket<kPacketsInRow, kPitch / kPacket<S>>(ThreadIndex());
+    const int left = ThreadIndex() % kPacketsInRow * kPacket<S>;
     const bool in_x = top_ + left < plan_.x.pitch, in_y = left_ + left < plan_.y.pitch;
     const S* x = plan_.x.Of(offsets[kX]) + (in_x ? top_ + left : 0);
     const S* y = plan_.y.Of(offsets[kY]) + (in_y ? left_ + left : 0);
-    int next = top;
+    const int x_bytes = plan_.x.pitch * sizeof(S), y_bytes = plan_.y.pitch * sizeof(S);
+    // A thread beyond the channels copies only zeros.
+    const int x_count = in_x ? count : 0, y_count = in_y ? count : 0;
+    int next = Kept(top);
+    const int own_place = Kept<int>((top * kPitch + left) * sizeof(S));
+    const auto starts =
+        tile_.template ColumnStarts<kPitch>(WarpTop(), kDepth * kPitch + WarpLeft());
+    const bool needed = top_ + WarpTop() < p_.x_channels && left_ + WarpLeft() < p_.y_channels;
 
     const auto load = [&](int stage) {
-      S* to = Stage(stage) + top * kPitch + left;
+      // Reading shared memory between two copies would cost idle instructions.
+      Pair pairs[kDepth / kRowsAtOnce];
+      JAX_OPS_UNROLL
+      for (int row = 0; row < kDepth; row += kRowsAtOnce)
+        pairs[row / kRowsAtOnce] = LoadShared(Pairs() + next + row);
+      S* to = SharedAt<S>(stage + own_place);
       JAX_OPS_UNROLL
       for (int row = 0; row < kDepth; row += kRowsAtOnce) {
-        const bool present = next + row < count;
-        const Pair pair = Pairs()[present ? next + row : 0];
-        CopyAsync(to + row * kPitch, x + int64_t{pair.x_row} * plan_.x.pitch, present && in_x);
-        CopyAsync(to + (kDepth + row) * kPitch, y + int64_t{pair.y_row} * plan_.y.pitch,
-                  present && in_y);
+        // Past the last pair the list holds anything, and nothing is read by it.
+        const Pair pair = pairs[row / kRowsAtOnce];
+        CopyAsync(to + row * kPitch, RowAt(x, pair.x_row, x_bytes), row < x_count - next);
+        CopyAsync(to + (kDepth + row) * kPitch, RowAt(y, pair.y_row, y_bytes),
+                  row < y_count - next);
       }
       next += kDepth;
+      return needed;
     };
-    const bool needed = top_ + WarpTop() < p_.x_channels && left_ + WarpLeft() < p_.y_channels;
-    Pipeline(int(CeilDiv(count, kDepth)), load, [&](int stage) {
-      if (!needed) return;
-      tile_.template AddColumnsByColumns<kDepth, kPitch>(
-          Stage(stage) + WarpTop(), Stage(stage) + kDepth * kPitch + WarpLeft());
+    Pipeline<Shape::kStages, kStageBytes>(int(CeilDiv(count, kDepth)), load, [&](int stage) {
+      tile_.template AddColumnsByColumns<kDepth, kPitch>(starts.In(stage));
     });
   }
 
@@ -141,16 +148,14 @@ class Block {
   const Plan<S>& plan_;
   int64_t member_, split_, tap_;
   int top_, left_;
-  WarpTile<Math, kSide / 32, kSide / 16> tile_;
+  WarpTile<Math, kWarpRows / 16, kWarpColumns / 8> tile_;
 };
 
 template <typename Math, int kSide>
-__global__ void __launch_bounds__(kTileThreads, kLeastBlocks)
+__global__ void __launch_bounds__(BlockShape<kSide>::kThreads, kLeastBlocks)
     SumWeightGradient(const __grid_constant__ Problem p,
-                      const __grid_constant__ Plan<typename Math::S> plan, int64_t tasks) {
-  for (int64_t task = BlockIndex(); task < tasks; task += GridSize()) {
-    Block<Math, kSide>(p, plan, task).Run();
-  }
+                      const __grid_constant__ Plan<typename Math::S> plan) {
+  if (BlockShape<kSide>::IsCompiled()) Block<Math, kSide>(p, plan, BlockIndex()).Run();
 }
 
 template <typename Math, int kSide>
@@ -168,14 +173,16 @@ void LaunchWeightGradient(const Problem& p, Stream& stream) {
   plan.out = MakeOutput<Wide<S>>(p, p.weight, p.weight_dtype, p.taps * p.x_channels, p.y_channels,
                                  splits, stream);
   Launch(stream, SumWeightGradient<Math, kSide>,
-         {tiles * splits, kTileThreads, Block<Math, kSide>::kSharedBytes}, p, plan, tiles * splits);
+         {tiles * splits, BlockShape<kSide>::kThreads, Block<Math, kSide>::kSharedBytes,
+          /*loops=*/false},
+         p, plan);
   FinishSplits(p, plan.out, stream);
 }
 
 void Run(Call& call, Stream& stream) {
   const Problem p = Parse(call, Pass::kWeightGradient);
   if (p.weight_size == 0) return;
-  WithTile(p.dtype, p.exact, Least(p.x_channels, p.y_channels),
+  WithTile(stream, p.dtype, p.exact, Least(p.x_channels, p.y_channels),
            [&]<typename Math, int kSide>() { LaunchWeightGradient<Math, kSide>(p, stream); });
 }
 

@@ -88,4 +88,23 @@ inline Problem Parse(Call& call, Pass pass, Form form = Form::kDense) {
           .members = BatchOf(call, x, weight, y, table, bias, biased)};
 }
 
+// y[i] = the sum over k of weight[i, k] * x[table[i, k]], or its transpose.
+inline Problem ParseBlend(Call& call, bool transposed) {
+  const Tensor& x = transposed ? call.NextResult("x") : call.NextOperand("x");
+  x.OfFloatType().OfShape({kAny, kAny});
+  const Tensor& y = transposed ? call.NextOperand("y") : call.NextResult("y");
+  y.OfType(x.dtype).OfShape({kAny, x.shape[1]});
+  const Tensor& weight =
+      call.NextOperand("weight").OfType(WideOf(x.dtype)).OfShape({y.shape[0], kAny});
+  const Tensor& table = call.NextOperand("table").OfType(DType::kInt32).OfShape(weight.shape);
+  Require(y.shape[0] <= INT32_MAX, "the table must have fewer than 2^31 rows");
+  call.Finish();
+  Problem p = {};
+  p.dtype = x.dtype;
+  p.x_rows = x.shape[0], p.y_rows = y.shape[0], p.taps = table.shape[1], p.x_channels = x.shape[1];
+  p.x = x.data, p.y = y.data, p.weight = weight.data, p.table = table.As<int32_t>();
+  p.members = BatchOf(call, x, weight, y, table, x, x);
+  return p;
+}
+
 }  // namespace jax_ops::sparse_conv

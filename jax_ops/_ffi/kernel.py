@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_ops import _unpromised
 from jax_ops._checks import Checks, Implementation
-from jax_ops._ffi import backends, partitioner
+from jax_ops._ffi import backends, cards, partitioner
 from jax_ops._ffi.custom_call import CustomCall
 from jax_ops._unpromised import Primitive, ShapedArray, ad, batching, mlir
 
@@ -27,7 +26,7 @@ class Options:
         """What the op's native kernels are told."""
         return {}
 
-    def exports_as_twin(self) -> bool:
+    def exports_as_twin(self, platform: str) -> bool:
         """True where users rely on plain JAX, which exports with no waiver and with any shapes."""
         return False
 
@@ -155,32 +154,32 @@ class Kernel:
         split: int,
         mapped: int,
     ) -> Any:
-        backend = backends.BACKENDS.get(platform) if platform else None
-        has_kernel = backend is not None and self.name in backend.module.handlers
-        wants_kernel = options.implementation != "xla"
-        if wants_kernel and not has_kernel:
-            self._report_missing(platform, ctx, options)
-        if options.exports_as_twin() and _unpromised.is_exporting(ctx):
-            wants_kernel = False
-        if wants_kernel and has_kernel and platform:
+        if platform and self._uses_kernel(platform, ctx, options):
             attributes = dict(options.attributes())
             call = CustomCall(platform, self.name, attributes, mapped, split, self._indexed)
             return _lower_native(call, ctx, *operands)
+        if not platform and options.implementation == "ffi":
+            raise self._refusal(", ".join(ctx.platforms or ctx.module_context.platforms))
         twin = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
         return mlir.lower_fun(twin, multiple_results=True)(ctx, *operands)
 
-    def _report_missing(
-        self, platform: str | None, ctx: mlir.LoweringRuleContext, options: Options
-    ) -> None:
-        lacks_cuda = platform == "cuda" and platform not in backends.BACKENDS
-        if options.implementation == "ffi":
-            where = platform or ", ".join(ctx.platforms or ctx.module_context.platforms)
-            raise ValueError(
-                f"jax_ops: implementation must be 'auto' or 'xla' on {where}, where there is no "
-                f"{self.name} kernel, got 'ffi'." + (f" {_NO_CUDA}" if lacks_cuda else "")
-            )
-        if lacks_cuda:
-            _warn_of_plain_jax()
+    def _uses_kernel(self, platform: str, ctx: mlir.LoweringRuleContext, options: Options) -> bool:
+        """Warns or raises if a kernel is wanted, and cannot run."""
+        if options.implementation == "xla":
+            return False
+        for_export = _unpromised.is_exporting(ctx)
+        if platform == "cuda" and (reason := cards.obstacle(for_export)):
+            if options.implementation == "ffi":
+                raise self._refusal(platform, reason)
+            cards.warn_of_plain_jax(reason)
+            return False
+        return not (for_export and options.exports_as_twin(platform))
+
+    def _refusal(self, platform: str, reason: str = "") -> ValueError:
+        return ValueError(
+            f"jax_ops: implementation must be 'auto' or 'xla' on {platform}, where there is no "
+            f"{self.name} kernel, got 'ffi'. {reason}".rstrip()
+        )
 
 
 def _lower_native(call: CustomCall, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
@@ -192,17 +191,6 @@ def _lower_native(call: CustomCall, ctx: mlir.LoweringRuleContext, *operands: An
         return partitioner.lower_placeholder(call, groups, ctx, *operands)
     run = functools.partial(call.run, results=ctx.avals_out)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
-
-
-_NO_CUDA = (
-    "This build of jax_ops has no CUDA kernels. To get them, put nvcc on the PATH and run "
-    "`JAX_OPS_CUDA=ON pip install .` in its source folder."
-)
-
-
-@functools.cache
-def _warn_of_plain_jax() -> None:
-    warnings.warn(f"{_NO_CUDA} Until then its ops run as plain JAX on the GPU.", stacklevel=1)
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames=("options", "split", "mapped"))

@@ -17,7 +17,7 @@ class _Options(Options):
     axes: range
     is_of_repeats: bool = False
 
-    def exports_as_twin(self) -> bool:
+    def exports_as_twin(self, platform: str) -> bool:
         return self.is_of_repeats  # Ops that are otherwise plain JAX have such sums too.
 
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jax_ops._checks import Implementation
+from jax_ops._ffi import cards
 from jax_ops._ffi.backends import BACKENDS
 
 # Of the largest value. Plain JAX's own float32 sums are the larger part of the difference.
@@ -35,6 +36,8 @@ def trials() -> list[Trial]:
 def main() -> int:
     """Prints the table, and returns the exit status."""
     print(f"jax_ops on jax {jax.__version__}: forward and backward under jit, in float32\n")
+    if lines := cards.describe():
+        print(*lines, sep="\n", end="\n\n")
     print(
         _ROW.format("op", "platform", "kernel", "error", "time", "plain JAX", "speed-up", "check")
     )
@@ -62,7 +65,8 @@ def _report(trial: Trial, platform: str, device: jax.Device) -> bool:
     pairs = zip(found, expected, strict=True)
     error = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs])
     passed = bool(error <= _TOLERANCE)
-    kernel = f"native, {BACKENDS[platform].name}" if platform in BACKENDS else "plain JAX"
+    is_native = platform in BACKENDS and not (platform == "cuda" and cards.obstacle())
+    kernel = f"native, {BACKENDS[platform].name}" if is_native else "plain JAX"
     figures = (
         f"{error:.1e}",
         f"{ours * 1e3:.2f} ms",

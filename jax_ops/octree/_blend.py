@@ -15,6 +15,9 @@ from jax_ops._row_moves import gather, scatter_add
 class _Options(_ffi.Options):
     x_rows: int
 
+    def exports_as_twin(self, platform: str) -> bool:
+        return platform == "cuda" and self.implementation == "auto"
+
 
 def blend(
     x: jax.Array, weights: jax.Array, table: Any, implementation: Implementation
@@ -47,7 +50,6 @@ def _plain_transposed(
     return (sums.astype(y.dtype),)
 
 
-# These have no CUDA form: on a GPU, XLA fuses the gathers and scatters in parallel.
 _forward = _ffi.Kernel(
     "blend_forward",
     twin=lambda *arguments: (_plain(*arguments),),

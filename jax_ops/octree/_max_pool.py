@@ -15,7 +15,7 @@ from jax_ops.octree._tree import Octree, nonempty_rows
 
 
 class _Options(_ffi.Options):
-    def exports_as_twin(self) -> bool:
+    def exports_as_twin(self, platform: str) -> bool:
         return True
 
 

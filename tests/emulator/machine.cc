@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "banks.h"
 #include "common/cpu/scratch.h"
 #include "fiber.h"
 
@@ -18,6 +19,7 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr int kMostSharedBytes = 99 * 1024;  // The least that any card from sm_80 on allows.
+constexpr int kMostTuringBytes = 48 * 1024;  // Launches ask sm_75 for no more than its default.
 constexpr size_t kStackBytes = 32 * 1024 + 64;
 constexpr size_t kCopyBytes = 16;
 
@@ -40,7 +42,7 @@ class Machine {
  public:
   Machine(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel)
       : kernel(kernel), shared_bytes(shared_bytes), threads_(threads), shared_(shared_bytes) {
-    place = {0, 0, blocks, shared_.data()};
+    place = {0, 0, blocks, shared_.data(), PosesAsAmpere()};
     const char* seed = std::getenv("JAX_OPS_EMULATOR_SEED");
     std::seed_seq sequence{seed ? std::atoi(seed) : 0, blocks};
     random_.seed(sequence);
@@ -64,6 +66,8 @@ class Machine {
   const int shared_bytes;
   Place place;
   const char* fault = nullptr;
+  const bool counts_banks = std::getenv("JAX_OPS_EMULATOR_BANKS");
+  WarpAccesses accesses;
 
  private:
   static void Enter();
@@ -109,6 +113,7 @@ class Machine {
         scheduler_.SwitchTo(current().fiber);
         if (fault) Stop(fault);
       }
+      if (counts_banks) accesses.CountAndClear();
       const auto meeting = [](const Thread& lane) { return lane.state == Thread::kAtRendezvous; };
       if (std::none_of(lanes, lanes + kLanes, meeting)) return;
       void* data[kLanes];
@@ -140,9 +145,14 @@ void Machine::Enter() {
 
 const Place& Here() { return machine->place; }
 
+bool PosesAsAmpere() {
+  const char* architecture = std::getenv("JAX_OPS_EMULATOR_SM");
+  return !architecture || std::atoi(architecture) >= 80;
+}
+
 void RunGrid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel) {
   if (blocks < 1 || threads < 1 || threads > kMostThreads || threads % kLanes || shared_bytes < 0 ||
-      shared_bytes > kMostSharedBytes) {
+      shared_bytes > (PosesAsAmpere() ? kMostSharedBytes : kMostTuringBytes)) {
     throw std::runtime_error("emulator: a launch beyond the device's limits");
   }
   Machine own(blocks, threads, shared_bytes, kernel);
@@ -160,11 +170,14 @@ void CheckAligned(const void* address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes) Fault("a misaligned access");
 }
 
-void CheckShared(const void* address, size_t bytes) {
+__attribute__((noinline)) void AccessShared(const void* address, size_t bytes) {
   CheckAligned(address, bytes);
   const uintptr_t offset = uintptr_t(address) - uintptr_t(machine->place.shared);
   if (offset > size_t(machine->shared_bytes) || offset + bytes > size_t(machine->shared_bytes)) {
     Fault("an access outside shared memory");
+  }
+  if (machine->counts_banks) {
+    machine->accesses.Add(__builtin_return_address(0), Here().thread % kLanes, offset, bytes);
   }
 }
 
@@ -177,7 +190,6 @@ void Rendezvous(WarpOperation operation, void* data) {
 }
 
 void StartCopy(void* to, const void* from) {
-  CheckShared(to, kCopyBytes);
   std::memset(to, kPoison, kCopyBytes);
   machine->current().copies.push_back({to, from, machine->current().groups});
 }

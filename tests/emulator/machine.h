@@ -17,8 +17,12 @@ constexpr int kPoison = 0xff;
 struct Place {
   int thread, block, blocks;
   std::byte* shared;
+  bool is_ampere;
 };
 const Place& Here();
+
+// False under JAX_OPS_EMULATOR_SM=75, which takes away what a T4 lacks.
+bool PosesAsAmpere();
 
 // Throws std::runtime_error if the launch exceeds a limit or a thread faults.
 void RunGrid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
@@ -27,7 +31,9 @@ void RunGrid(int blocks, int threads, int shared_bytes, const std::function<void
 
 [[noreturn]] void Fault(const char* cause);
 void CheckAligned(const void* address, size_t bytes);
-void CheckShared(const void* address, size_t bytes);
+// Checks an access to shared memory. Under JAX_OPS_EMULATOR_BANKS it counts its conflicts too, and
+// then takes the place that it is called from for the instruction.
+void AccessShared(const void* address, size_t bytes);
 
 void Barrier();
 

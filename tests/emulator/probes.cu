@@ -1,5 +1,6 @@
 // Kernels that test the emulator itself: planted faults, and bare matrix instructions.
-#include "common/cuda/device.cuh"
+#include "banks.h"
+#include "common/cuda/packets.cuh"
 
 namespace jax_ops {
 namespace {
@@ -71,6 +72,22 @@ void RunInstruction(Call& call, Stream& stream) {
   Launch(stream, kernels.at(call.attributes().Int("choice")), {1, kWarp, 16 * kWarp}, in, out);
 }
 
+// One warp stores words, and loads packets, that lie `stride` of them apart.
+__global__ void Stride(int stride) {
+  StoreShared(SharedAt<int32_t>(0) + stride * Lane(), 0);
+  LoadShared(SharedAt<Packet<int32_t>>(0) + stride * Lane());
+}
+
+// Gives the counts of phases and extra passes, and resets them. A `choice` runs Stride first.
+void RunBanks(Call& call, Stream& stream) {
+  uint32_t* counts = call.NextResult("counts").OfShape({2}).As<uint32_t>();
+  const int stride = call.attributes().Int("choice");
+  if (stride) Launch(stream, Stride, {1, kWarp, 16 * kWarp * stride}, stride);
+  counts[0] = emulator::phases.exchange(0);
+  counts[1] = emulator::extra_passes.exchange(0);
+}
+
+const Registration<Stream> banks("probe_banks", RunBanks);
 const Registration<Stream> reverse("probe_reverse", RunReverse);
 const Registration<Stream> instruction("probe_instruction", RunInstruction);
 

@@ -27,6 +27,7 @@ Float16 ToFloat16(float value) { return {Storage<Float16>::Encode(Splat(value))[
 BFloat16 ToBFloat16(float value) { return {Storage<BFloat16>::Encode(Splat(value))[0]}; }
 
 uint32_t RoundToTf32(uint32_t bits) {
+  if (!emulator::Here().is_ampere) emulator::Fault("an instruction that sm_75 lacks");
   const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
   return is_nan ? 0x7fffe000 : (bits + 0x1000) & 0xffffe000;
 }
@@ -37,7 +38,7 @@ void LoadMatrices(uint32_t (&out)[4], const void* row) {
     uint32_t* out;
     const void* row;
   } slot = {out, row};
-  emulator::CheckShared(row, 16);
+  emulator::AccessShared(row, 16);
   const auto operation = [](void* const* slots) {
     uint16_t rows[32][8];
     for (int lane = 0; lane < 32; ++lane) {
@@ -63,6 +64,9 @@ void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     const uint32_t* a;
     uint32_t b[2];
   } slot = {c, a, {b0, b1}};
+  if (!emulator::Here().is_ampere && !std::is_same_v<S, Float16>) {
+    emulator::Fault("an instruction that sm_75 lacks");
+  }
   const auto operation = [](void* const* slots) {
     constexpr int kInRegister = 4 / sizeof(S), kDepth = 8 * kInRegister;
     float left[16][kDepth], right[8][kDepth];

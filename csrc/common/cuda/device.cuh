@@ -1,4 +1,4 @@
-// What CUDA kernels share: launching, 16-byte packets, and sums in a fixed order.
+// What CUDA kernels share: launching, and finding their work.
 #pragma once
 
 #include <algorithm>
@@ -19,16 +19,19 @@ constexpr int kLeastBlocks = 2;
 constexpr int64_t kFullGrid = 8 * kMultiprocessors;
 
 struct Grid {
-  int64_t blocks;  // Kernels loop over their work, so fewer may be launched.
+  int64_t blocks;  // Most kernels loop over their work, so fewer may be launched.
   int threads = kThreads;
   int shared_bytes = 0;
+  bool loops = true;  // If not, every block is launched.
 };
 
 template <typename... Parameters, typename... Arguments>
 void Launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, Arguments&&... arguments) {
-  if (stream.is_rehearsal() || grid.blocks == 0) return;
-  LaunchKernel(stream.handle(), kernel, int(std::min(grid.blocks, 4 * kFullGrid)), grid.threads,
-               grid.shared_bytes, arguments...);
+  if (grid.blocks == 0) return;
+  if (stream.is_rehearsal()) return stream.NoteBlock({grid.threads, grid.shared_bytes});
+  const int64_t blocks = grid.loops ? std::min(grid.blocks, 4 * kFullGrid) : grid.blocks;
+  Require(blocks <= INT32_MAX, "on CUDA, there must be fewer than 2^31 tiles");
+  LaunchKernel(stream.handle(), kernel, int(blocks), grid.threads, grid.shared_bytes, arguments...);
 }
 
 // One thread for each item.
@@ -42,6 +45,12 @@ void Fill(Stream& stream, T* data, int byte, int64_t count) {
 
 JAX_OPS_DEVICE int Lane() { return ThreadIndex() % kWarp; }
 JAX_OPS_DEVICE int Warp() { return ThreadIndex() / kWarp; }
+template <typename T>
+JAX_OPS_DEVICE T* SharedAt(int byte) {
+  return reinterpret_cast<T*>(SharedMemory() + byte);
+}
+// How many of the lanes in a mask come before this one.
+JAX_OPS_DEVICE int CountEarlier(uint32_t lanes) { return CountBits(lanes & ((1u << Lane()) - 1)); }
 JAX_OPS_DEVICE int64_t GridThread() { return int64_t{BlockIndex()} * kThreads + ThreadIndex(); }
 JAX_OPS_DEVICE int64_t GridThreads() { return int64_t{GridSize()} * kThreads; }
 
@@ -61,88 +70,17 @@ inline int PowerOfTwo(int64_t wanted, int most) {
   return power;
 }
 
-JAX_OPS_DEVICE float Widen(float value) { return value; }
-JAX_OPS_DEVICE double Widen(double value) { return value; }
-
-template <typename T>
-JAX_OPS_DEVICE T Narrow(Wide<T> value) {
-  if constexpr (std::is_same_v<T, Float16>) {
-    return ToFloat16(value);
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return ToBFloat16(value);
-  } else {
-    return value;
-  }
-}
-
 JAX_OPS_DEVICE float Fma(float a, float b, float c) { return fmaf(a, b, c); }
 JAX_OPS_DEVICE double Fma(double a, double b, double c) { return fma(a, b, c); }
 JAX_OPS_DEVICE float RoundEven(float value) { return rintf(value); }
 JAX_OPS_DEVICE double RoundEven(double value) { return rint(value); }
-JAX_OPS_DEVICE float CopySign(float size, float sign) { return copysignf(size, sign); }
-JAX_OPS_DEVICE double CopySign(double size, double sign) { return copysign(size, sign); }
-
-template <typename T>
-constexpr int kPacket = 16 / sizeof(T);
-
-template <typename T, int kCount = kPacket<T>>
-struct Packet {
-  T at[kCount];
-};
-
-// Which elements of a packet exist.
-struct Window {
-  int begin, end;
-  JAX_OPS_DEVICE bool Has(int index) const { return begin <= index && index < end; }
-};
-
-// The part of [start, start + kCount) that lies in [0, size).
-template <int kCount>
-JAX_OPS_DEVICE Window WindowOf(int64_t start, int64_t size) {
-  return {int(Least<int64_t>(Greatest(-start, 0), kCount)),
-          int(Greatest<int64_t>(Least(size - start, kCount), 0))};
-}
-
-template <int kCount, typename T>
-JAX_OPS_DEVICE bool IsOneAccess(const T* address, Window window) {
-  return window.end - window.begin == kCount &&
-         reinterpret_cast<uintptr_t>(address) % (kCount * sizeof(T)) == 0;
-}
-
-// One access if the packet is whole and aligned, and otherwise one for each element of the window.
-// The rest are zero.
-template <typename T, int kCount = kPacket<T>>
-JAX_OPS_DEVICE Packet<T, kCount> LoadPacket(const T* from, Window window) {
-  Packet<T, kCount> packet;
-  // The branches meet on whole registers. Unpacking halves within one would wait for its load.
-  Packet<uint32_t, sizeof(packet) / 4> words;
-  if (IsOneAccess<kCount>(from, window)) {
-    words = LoadAligned<decltype(words)>(from);
-  } else {
-    JAX_OPS_UNROLL
-    for (int index = 0; index < kCount; ++index) {
-      packet.at[index] = window.Has(index) ? from[index] : T{};
-    }
-    memcpy(&words, &packet, sizeof(packet));
-  }
-  memcpy(&packet, &words, sizeof(packet));
-  return packet;
-}
-
-template <typename T, int kCount>
-JAX_OPS_DEVICE void StorePacket(T* to, const Packet<T, kCount>& packet, Window window) {
-  if (IsOneAccess<kCount>(to, window)) return StoreAligned(to, packet);
-  JAX_OPS_UNROLL
-  for (int index = 0; index < kCount; ++index) {
-    if (window.Has(index)) to[index] = packet.at[index];
-  }
-}
 
 // Steps through a matrix in row-major order, dividing only once.
-struct Cursor {
-  int64_t row, column;
+template <typename Index>
+struct CursorOf {
+  Index row, column;
 
-  JAX_OPS_DEVICE Cursor(int64_t index, int64_t step, int64_t columns)
+  JAX_OPS_DEVICE CursorOf(Index index, Index step, Index columns)
       : row(index / columns),
         column(index % columns),
         columns_(columns),
@@ -156,25 +94,9 @@ struct Cursor {
   }
 
  private:
-  int64_t columns_, row_step_, column_step_;
+  Index columns_, row_step_, column_step_;
 };
 
-// The shared memory that TeamSum needs.
-constexpr int kTeamSumBytes = kThreads / kWarp * sizeof(double);
-
-// The sum over each `team` adjacent threads, a power of two. The whole block must call it.
-template <typename A>
-JAX_OPS_DEVICE A TeamSum(A value, int team) {
-  for (int mask = Least(team, kWarp) / 2; mask > 0; mask /= 2) value += ShuffleXor(value, mask);
-  if (team <= kWarp) return value;
-  A* of_warps = reinterpret_cast<A*>(SharedMemory());
-  if (Lane() == 0) of_warps[Warp()] = value;
-  SyncBlock();
-  const int warps = team / kWarp;
-  value = 0;
-  for (int warp = 0; warp < warps; ++warp) value += of_warps[Warp() / warps * warps + warp];
-  SyncBlock();
-  return value;
-}
+using Cursor = CursorOf<int64_t>;
 
 }  // namespace jax_ops

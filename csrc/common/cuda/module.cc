@@ -8,6 +8,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "common/cuda/driver.h"
 #include "common/cuda/stream.h"
 #include "common/kernel_module.h"
 
@@ -47,17 +48,29 @@ std::vector<Tensor> WithoutData(const Buffers& buffers) {
 }
 
 // Runs the kernel's host code without launching anything, so that its plan has one source.
-int64_t ScratchBytes(const std::string& name, const Buffers& operands, const Buffers& results,
-                     nb::dict values) {
+Stream Rehearse(const std::string& name, const Buffers& operands, const Buffers& results,
+                nb::dict values) {
   const PythonAttributes attributes(std::move(values));
   Call call(WithoutData(operands), WithoutData(results), attributes);
   for (const auto& kernel : Kernel<Stream>::All()) {
     if (name != kernel.name) continue;
     Stream rehearsal;
     kernel.run(call, rehearsal);
-    return rehearsal.scratch_used();
+    return rehearsal;
   }
   throw std::invalid_argument("there is no CUDA kernel named " + name);
+}
+
+int64_t ScratchBytes(const std::string& name, const Buffers& operands, const Buffers& results,
+                     nb::dict values) {
+  return Rehearse(name, operands, results, values).scratch_used();
+}
+
+// Threads, and bytes of shared memory.
+std::pair<int, int> LargestBlock(const std::string& name, const Buffers& operands,
+                                 const Buffers& results, nb::dict values) {
+  const BlockSize block = Rehearse(name, operands, results, values).largest_block();
+  return {block.threads, block.shared_bytes};
 }
 
 }  // namespace
@@ -66,4 +79,11 @@ int64_t ScratchBytes(const std::string& name, const Buffers& operands, const Buf
 JAX_OPS_DEFINE_MODULE(module) {
   jax_ops::DefineHandlers(module);
   module.def("scratch_bytes", jax_ops::ScratchBytes);
+  module.def("largest_block", jax_ops::LargestBlock);
+#ifdef JAX_OPS_HAS_DRIVER
+  module.def("driver_version", jax_ops::DriverVersion);
+  module.def("runtime_version", jax_ops::RuntimeVersion);
+  module.def("try_card", jax_ops::TryCard);
+  module.attr("architectures") = JAX_OPS_BUILT_FOR;
+#endif
 }

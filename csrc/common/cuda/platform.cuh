@@ -15,6 +15,12 @@
 #define JAX_OPS_UNROLL _Pragma("unroll")
 #define JAX_OPS_NO_UNROLL _Pragma("unroll 1")
 
+#ifdef __CUDA_ARCH__
+#define JAX_OPS_ARCHITECTURE __CUDA_ARCH__
+#else
+#define JAX_OPS_ARCHITECTURE 800  // nvcc's pass for the host only parses the kernels.
+#endif
+
 namespace jax_ops {
 
 // Work is cut for this many, an H100's, on every card: scratch is sized before a card is known.
@@ -30,7 +36,7 @@ void LaunchKernel(cudaStream_t stream, void (*kernel)(Parameters...), int blocks
                   int shared_bytes, std::type_identity_t<Parameters>... arguments) {
   const void* entry = reinterpret_cast<const void*>(kernel);
   // The limit belongs to the function, not to this launch, so it is always set to one value: the
-  // least that any card from sm_80 on allows.
+  // least that any card from sm_80 on allows. Code for sm_75 keeps within 48 KB.
   constexpr int kMostSharedBytes = 99 * 1024;
   if (shared_bytes > 48 * 1024) {
     CheckCuda(
@@ -40,11 +46,27 @@ void LaunchKernel(cudaStream_t stream, void (*kernel)(Parameters...), int blocks
   CheckCuda(cudaLaunchKernel(entry, blocks, threads, pointers, shared_bytes, stream));
 }
 
+static __global__ void Idle() {}
+
+// Whether the current card runs code that was compiled for sm_80 or later.
+[[maybe_unused]] static bool CardHasAmpereCode() {
+  cudaFuncAttributes attributes;
+  CheckCuda(cudaFuncGetAttributes(&attributes, Idle));
+  return attributes.ptxVersion >= 80;
+}
+
+// The same, asked by a kernel.
+JAX_OPS_DEVICE constexpr bool IsAmpereCode() { return JAX_OPS_ARCHITECTURE >= 800; }
+
 inline void FillBytes(cudaStream_t stream, void* data, int value, int64_t bytes) {
   CheckCuda(cudaMemsetAsync(data, value, bytes, stream));
 }
 
-JAX_OPS_DEVICE int ThreadIndex() { return threadIdx.x; }
+JAX_OPS_DEVICE int ThreadIndex() {
+  const int index = threadIdx.x;
+  __builtin_assume(index >= 0);  // So that dividing it by a power of two is one shift.
+  return index;
+}
 JAX_OPS_DEVICE int BlockIndex() { return blockIdx.x; }
 JAX_OPS_DEVICE int GridSize() { return gridDim.x; }
 
@@ -74,7 +96,43 @@ JAX_OPS_DEVICE float Widen(Float16 value) { return __half2float(__ushort_as_half
 JAX_OPS_DEVICE float Widen(BFloat16 value) { return __uint_as_float(uint32_t{value.bits} << 16); }
 JAX_OPS_DEVICE Float16 ToFloat16(float value) { return {__half_as_ushort(__float2half_rn(value))}; }
 JAX_OPS_DEVICE BFloat16 ToBFloat16(float value) {
-  return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+  return {__nv_bfloat16_raw(__float2bfloat16_rn(value)).x};
+}
+
+// One instruction rounds two values. The first goes to the low half.
+JAX_OPS_DEVICE uint32_t ToTwoFloat16(float first, float second) {
+  const __half2 both = __floats2half2_rn(first, second);
+  uint32_t bits;
+  memcpy(&bits, &both, sizeof(bits));
+  return bits;
+}
+JAX_OPS_DEVICE uint32_t ToTwoBFloat16(float first, float second) {
+  const __nv_bfloat162 both = __floats2bfloat162_rn(first, second);
+  uint32_t bits;
+  memcpy(&bits, &both, sizeof(bits));
+  return bits;
+}
+
+// These are one instruction each, within two units in the last place. Subnormals count as zero.
+JAX_OPS_DEVICE float FastReciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+JAX_OPS_DEVICE float FastExp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// These two return their argument, and the whole warp must call them. The compiler cannot see
+// through the first, so it keeps the value in a register, and not all the terms that make it up.
+template <typename T>
+JAX_OPS_DEVICE T Kept(T value) {
+  return __shfl_xor_sync(~0u, value, 0);
+}
+// For a value that all lanes share. Told so, the compiler holds it once for the warp.
+template <typename T>
+JAX_OPS_DEVICE T Uniform(T value) {
+  return __shfl_sync(~0u, value, 0);
 }
 
 // The unsigned type that one instruction moves for P.
@@ -102,23 +160,45 @@ JAX_OPS_DEVICE void StoreAligned(void* to, const P& packet) {
   __stwb(static_cast<WordFor<P>*>(to), word);
 }
 
+// The same for shared memory. The emulator counts the bank conflicts of these.
+template <typename P>
+JAX_OPS_DEVICE P LoadShared(const P* from) {
+  return LoadAligned<P>(from);
+}
+template <typename P>
+JAX_OPS_DEVICE void StoreShared(P* to, const P& packet) {
+  static_assert(sizeof(P) == sizeof(WordFor<P>));
+  WordFor<P> word;
+  memcpy(&word, &packet, sizeof(P));
+  *reinterpret_cast<WordFor<P>*>(to) = word;
+}
+
 JAX_OPS_DEVICE uint32_t SharedAddress(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Starts copying 16 bytes from global to shared memory; or, unless `present`, zeros.
+// Starts copying 16 bytes from global to shared memory. Unless `present` it copies zeros, and
+// `from` may be any multiple of 16. On sm_75 the copy is done when this returns.
 JAX_OPS_DEVICE void CopyAsync(void* to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-               "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
-               : "memory");
+#if JAX_OPS_ARCHITECTURE >= 800
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.s32 absent, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(SharedAddress(to)),
+      "l"(__cvta_generic_to_global(from)), "r"(int{present})
+      : "memory");
+#else
+  *static_cast<uint4*>(to) = present ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+#endif
 }
 
-JAX_OPS_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+JAX_OPS_DEVICE void CommitCopies() {
+  if constexpr (IsAmpereCode()) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits for all of this thread's groups but the newest kPending.
 template <int kPending>
 JAX_OPS_DEVICE void WaitForCopies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  if constexpr (IsAmpereCode()) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Loads four 8x8 matrices of 16-bit elements. Lanes 8m to 8m + 7 point at the rows of matrix m.
@@ -137,14 +217,21 @@ JAX_OPS_DEVICE void LoadMatrices(uint32_t (&out)[4], const void* row) {
   }
 }
 
-// Rounds a float's bits to TF32. The tensor cores would truncate, which is biased.
+// Rounds a float's bits to the nearest TF32. The tensor cores would truncate, which is biased.
+// From sm_90 on, ties go to even, which takes one instruction instead of two.
 JAX_OPS_DEVICE uint32_t RoundToTf32(uint32_t bits) {
-  uint32_t rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
-  return rounded;
+#if JAX_OPS_ARCHITECTURE >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#elif JAX_OPS_ARCHITECTURE >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+  __trap();
+#endif
+  return bits;
 }
 
 // c (16x8) += a (16 x 32 bytes) @ b (32 bytes x 8), as fragments. Floats are read as TF32.
+// sm_75 has only float16, at half this depth.
 template <typename S>
 JAX_OPS_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define JAX_OPS_MMA(shape, type)                                                 \
@@ -153,7 +240,17 @@ JAX_OPS_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<S, Float16>) {
+  if constexpr (!IsAmpereCode()) {
+    if constexpr (!std::is_same_v<S, Float16>) __trap();
+    JAX_OPS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      asm volatile(
+          "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+  } else if constexpr (std::is_same_v<S, Float16>) {
     JAX_OPS_MMA("m16n8k16", "f16");
   } else if constexpr (std::is_same_v<S, BFloat16>) {
     JAX_OPS_MMA("m16n8k16", "bf16");

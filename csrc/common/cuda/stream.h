@@ -11,6 +11,11 @@ struct CUstream_st;
 
 namespace jax_ops {
 
+// What one block of a launch takes of a multiprocessor, beside its registers.
+struct BlockSize {
+  int threads = 0, shared_bytes = 0;
+};
+
 class Stream {
  public:
   // A rehearsal: it counts scratch, and launches nothing.
@@ -22,6 +27,12 @@ class Stream {
   bool is_rehearsal() const { return capacity_ < 0; }
   CUstream_st* handle() const { return handle_; }
   int64_t scratch_used() const { return used_; }
+
+  // A rehearsal remembers the launch with the most shared memory, which the budgets are held to.
+  void NoteBlock(BlockSize block) {
+    if (block.shared_bytes >= largest_block_.shared_bytes) largest_block_ = block;
+  }
+  BlockSize largest_block() const { return largest_block_; }
 
   // Uninitialised device memory for the rest of the call. The sizes asked for must depend on shapes
   // and attributes alone.
@@ -38,6 +49,7 @@ class Stream {
   CUstream_st* handle_ = nullptr;
   std::byte* scratch_ = nullptr;
   int64_t capacity_ = -1, used_ = 0;
+  BlockSize largest_block_;
 };
 
 }  // namespace jax_ops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "common/cuda/stream.h"
@@ -26,6 +27,9 @@ void LaunchKernel(CUstream_st*, void (*kernel)(Parameters...), int blocks, int t
   static_assert((sizeof(Parameters) + ...) <= 4096, "too many bytes of parameters");
   emulator::RunGrid(blocks, threads, shared_bytes, [&] { kernel(arguments...); });
 }
+
+inline bool CardHasAmpereCode() { return emulator::PosesAsAmpere(); }
+inline bool IsAmpereCode() { return emulator::Here().is_ampere; }
 
 inline void FillBytes(CUstream_st*, void* data, int value, int64_t bytes) {
   std::memset(data, value, bytes);
@@ -90,6 +94,31 @@ inline int CountBits(uint32_t bits) { return std::popcount(bits); }
 inline int LowestBit(uint32_t bits) { return bits ? std::countr_zero(bits) : -1; }
 inline int HighestBit(uint32_t bits) { return 31 - std::countl_zero(bits); }
 
+inline uint32_t ToTwoFloat16(float first, float second) {
+  return ToFloat16(first).bits | uint32_t{ToFloat16(second).bits} << 16;
+}
+inline uint32_t ToTwoBFloat16(float first, float second) {
+  return ToBFloat16(first).bits | uint32_t{ToBFloat16(second).bits} << 16;
+}
+
+// Without its last bit, a result is about as far off as the hardware's may be.
+inline float Roughened(float value) {
+  if (std::fpclassify(value) == FP_SUBNORMAL) return 0;
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(value) & ~1u);
+}
+inline float FastReciprocal(float value) { return Roughened(1 / value); }
+inline float FastExp2(float value) { return Roughened(std::exp2(value)); }
+
+template <typename T>
+T Uniform(T value) {
+  return Exchange<T>(value, [](int, auto input) { return input(0); });
+}
+template <typename T>
+T Kept(T value) {
+  SyncWarp();
+  return value;
+}
+
 template <typename P>
 P LoadAligned(const void* from) {
   static_assert(sizeof(P) == 4 || sizeof(P) == 8 || sizeof(P) == 16);
@@ -105,8 +134,21 @@ void StoreAligned(void* to, const P& packet) {
   std::memcpy(to, &packet, sizeof(P));
 }
 
-inline void CopyAsync(void* to, const void* from, bool present) {
+template <typename P>
+__attribute__((always_inline)) inline P LoadShared(const P* from) {
+  emulator::AccessShared(from, sizeof(P));
+  return LoadAligned<P>(from);
+}
+
+template <typename P>
+__attribute__((always_inline)) inline void StoreShared(P* to, const P& packet) {
+  emulator::AccessShared(to, sizeof(P));
+  StoreAligned(to, packet);
+}
+
+__attribute__((always_inline)) inline void CopyAsync(void* to, const void* from, bool present) {
   emulator::CheckAligned(from, 16);
+  emulator::AccessShared(to, 16);
   emulator::StartCopy(to, present ? from : nullptr);
 }
 using emulator::CommitCopies;
