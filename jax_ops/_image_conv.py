@@ -37,25 +37,12 @@ def kernel_gradient(
     x: jax.Array, kernel: jax.Array, dy: jax.Array, precision: Precision
 ) -> jax.Array:
     x, dy = (keep_whole(images, (1, 2, 3), beside=(x, kernel, dy)) for images in (x, dy))
-
-    def transposed() -> jax.Array:
-        return jax.linear_transpose(lambda k: plain(x, k, precision), kernel)(dy)[0]
-
-    def tap_by_tap() -> jax.Array:
-        """On the CPU, XLA's matrix products are three times as fast as that convolution."""
-        planes = jnp.moveaxis(x, 3, 0)
-        padded = jnp.pad(planes, [(0, 0), (0, 0), *_margins(kernel)])
-
-        def product(corner: jax.Array) -> jax.Array:
-            zero = jnp.zeros_like(corner[0])
-            window = jax.lax.dynamic_slice(padded, (zero, zero, *corner), planes.shape)
-            return jnp.tensordot(not_folded(window), dy, 3, precision=precision)
-
-        # A loop, so that only one window is in memory at a time.
-        corners = np.array([*np.ndindex(kernel.shape[:2])], np.int32)
-        return jax.lax.map(product, corners).reshape(kernel.shape).astype(kernel.dtype)
-
-    return jax.lax.platform_dependent(cpu=tap_by_tap, default=transposed)
+    options = _GradientOptions("xla", precision)
+    return jax.lax.platform_dependent(
+        # On the CPU, XLA's matrix products are three times as fast as its convolution.
+        cpu=lambda: _gradient_by_taps(x, kernel, dy, precision),
+        default=lambda: keep_whole(_gradient(x, kernel, dy, options=options)[0], range(4)),
+    )
 
 
 def _backward(precision: Precision, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -150,3 +137,48 @@ def _run(images: jax.Array, kernel: jax.Array, options: _Options) -> jax.Array:
     return _keeping_maps_whole(
         lambda *both: _convolution(*both, options=options)[0], images, kernel
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class _GradientOptions(_ffi.Options):
+    precision: Precision
+    # Under vmap, JAX makes the gradient a grouped convolution, whose operands XLA would gather.
+    mapped: bool = False
+
+    def under_vmap(self, is_mapped: Sequence[bool]) -> "_GradientOptions":
+        return dataclasses.replace(self, mapped=True)
+
+
+def _gradient_by_taps(
+    x: jax.Array, kernel: jax.Array, dy: jax.Array, precision: Precision
+) -> jax.Array:
+    planes = jnp.moveaxis(x, 3, 0)
+    padded = jnp.pad(planes, [(0, 0), (0, 0), *_margins(kernel)])
+
+    def product(corner: jax.Array) -> jax.Array:
+        zero = jnp.zeros_like(corner[0])
+        window = jax.lax.dynamic_slice(padded, (zero, zero, *corner), planes.shape)
+        return jnp.tensordot(not_folded(window), dy, 3, precision=precision)
+
+    # A loop, so that only one window is in memory at a time.
+    corners = np.array([*np.ndindex(kernel.shape[:2])], np.int32)
+    return jax.lax.map(product, corners).reshape(kernel.shape).astype(kernel.dtype)
+
+
+def _gradient_twin(
+    x: jax.Array, kernel: jax.Array, dy: jax.Array, options: _GradientOptions
+) -> tuple[jax.Array]:
+    if options.mapped:
+        return (_gradient_by_taps(x, kernel, dy, options.precision),)
+
+    def convolve(kernel: jax.Array) -> jax.Array:
+        return _direct(x, kernel.astype(x.dtype), options.precision)
+
+    return jax.linear_transpose(convolve, kernel)(dy)
+
+
+_gradient = _ffi.Kernel(
+    "image_conv_gradient",
+    twin=_gradient_twin,
+    results=lambda x, kernel, *_: [(kernel.shape, kernel.dtype)],
+)

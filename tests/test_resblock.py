@@ -206,6 +206,22 @@ def test_an_ensemble_with_sharded_kernels(kind, side, implementation, rng):
         case.check(run(*jax.device_put(inputs, jax.P("a"))), expected, inputs)
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.transformation
+def test_the_gpus_forms_of_the_convolutions(kind, mapped, rng, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    # No other test has these sizes, so nothing that is traced here is reused.
+    case = make_case((4, 5, 7 + mapped, 4), 8)
+    op = case.function("ffi")
+    (dy, x, *rest), expected = case.batch(rng, [0], size=4) if mapped else case.sample(rng)
+    if mapped:
+        op, expected = jax.vmap(op, (0, *[None] * len(rest))), case.summed(expected, [0])
+    with jax.set_mesh(mesh_of(kind)):
+        found = jax.jit(case.with_gradients(op))(*jax.device_put((dy, x), jax.P("a")), *rest)
+    case.check(found, expected, (dy, x, *rest))
+
+
 @pytest.mark.transformation
 def test_forward_mode_over_the_gradient_of_the_last_layer_alone(x64, rng):
     """The inner derivative does not touch the block's first half."""
