@@ -6,7 +6,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 # `make run` builds only what this machine can run. The tests add the rest, in the same folder.
 SETS ?= native
-CUDA ?= $(or $(JAX_OPS_CUDA),$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF))
+HAS_CARD := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+CUDA ?= $(or $(JAX_OPS_CUDA),$(if $(HAS_CARD),AUTO,OFF))
+TESTED_CARDS := 75-real;80-real;90
+CARDS ?= $(or $(JAX_OPS_CUDA_ARCHITECTURES),$(if $(HAS_CARD),native,$(TESTED_CARDS)))
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
@@ -14,7 +17,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o
 SHOW_PROGRESS := grep --line-buffered -vE '^ *(-- |\*\*\* |(Using|Looking|Obtaining|Checking|Running|Preparing|Building|Created|Stored|Successfully|Installing|Attempting|Found|Uninstalling|Removing|loading) )'
 
 .PHONY: run example peers check check-cuda test test-all lint format docs bench build test-build
-.PHONY: gpu-check arm-check clang-check wheel package-check clean
+.PHONY: budgets gpu-wheels gpu-check arm-check clang-check cuda12-check wheel package-check clean
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -33,7 +36,7 @@ check-cuda: test-build
 	JAX_OPS_EMULATE=_emulator $(BIN)/python -m pytest -n auto --dist worksteal \
 	  tests/test_$(or $(OP),$(error Name an op, as in OP=lsq)).py -m "not large and not huge and not transformation"
 
-test: lint test-build
+test: lint test-build $(if $(shell command -v nvcc),$(VENV)/gpu-compiler.stamp)
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
 # Every combination of case, dtype and transformation, of which `make test` takes a sample.
@@ -67,16 +70,27 @@ $(VENV)/peers.stamp: $(VENV)/examples.stamp
 # Without build isolation, so that build/ is reused and only changed files compile again.
 build: $(VENV)/tools.stamp
 	@PATH="$(abspath $(BIN)):$$PATH" JAX_OPS_INSTRUCTION_SETS=$(SETS) JAX_OPS_CUDA=$(CUDA) \
+	  JAX_OPS_CUDA_ARCHITECTURES="$(CARDS)" \
 	  $(BIN)/python -m pip install --verbose --disable-pip-version-check --no-build-isolation --no-deps \
 	  --editable . --config-settings=build-dir=build/dev 2>&1 | $(SHOW_PROGRESS)
 
 # Every instruction set, CUDA if there is an nvcc, the CUDA emulator and the sanitizers' modules.
 test-build: $(VENV)/dev.stamp
-	@JAX_OPS_EMULATOR=ON $(MAKE) --no-print-directory build SETS=all CUDA=$(or $(JAX_OPS_CUDA),AUTO)
+	@JAX_OPS_EMULATOR=ON $(MAKE) --no-print-directory build SETS=all \
+	  CUDA=$(or $(JAX_OPS_CUDA),AUTO) CARDS="$(TESTED_CARDS)"
+
+# The instructions, registers and blocks of the CUDA kernels' main loops, beside their budgets.
+budgets: test-build
+	$(BIN)/python -m tools.kernel_budgets
 
 # Uses the machine's own Python and packages, and no network.
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out "$(OUT)" $(ARGS)
+
+# The peers that a GPU host may lack, to be copied there with the source.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: \
+	  --dest .gpu-wheels ocnn==2.3.3
 
 # Runs the NEON kernels under qemu-user. The script lists what it needs.
 arm-check: $(VENV)/tools.stamp
@@ -84,6 +98,12 @@ arm-check: $(VENV)/tools.stamp
 
 clang-check: $(VENV)/tools.stamp
 	CXX=clang++ JAX_OPS_WERROR=ON JAX_OPS_INSTRUCTION_SETS=native $(BIN)/python -m tools.package_check install --python $(PYTHON)
+
+# Builds with the oldest nvcc that is supported, which micromamba fetches.
+cuda12-check: $(VENV)/tools.stamp
+	micromamba create --quiet --yes --prefix "$(abspath build/cuda12)" --channel conda-forge \
+	  cuda-version=12.0 cuda-nvcc-impl cuda-cudart-static
+	PATH="$(abspath build/cuda12/bin):$$PATH" $(BIN)/python -m tools.package_check cuda --python $(PYTHON)
 
 # A manylinux wheel in dist/, checked where there is no compiler.
 wheel: $(VENV)/tools.stamp
@@ -116,6 +136,13 @@ $(VENV)/examples.stamp: $(VENV)/tools.stamp
 
 $(VENV)/docs.stamp: $(VENV)/tools.stamp
 	$(call install,p["project"]["optional-dependencies"]["docs"])
+
+# XLA's compiler for GPUs. It has a folder of its own, or every JAX here would look for a card.
+$(VENV)/gpu-compiler.stamp: $(VENV)/examples.stamp
+	version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)') && \
+	  $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
+	  --target $(VENV)/gpu-compiler jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	@touch $@
 
 $(VENV)/dev.stamp: $(VENV)/examples.stamp
 	$(call install,p["project"]["optional-dependencies"]["dev"])

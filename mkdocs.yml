@@ -39,4 +39,4 @@ nav:
   - Basics: [ops.md, transformations.md, flax.md, porting.md, examples.md]
   - Ops: [prroi.md, lsq.md, dropout.md, group_norm.md, octree.md, octree_networks.md]
   - Reference: [reference/ops.md, reference/octree.md, reference/nnx.md, reference/linen.md]
-  - Project: [benchmarks.md, gpu.md, architecture.md, building.md]
+  - Project: [benchmarks.md, gpu.md, cuda_kernels.md, architecture.md, building.md]

@@ -10,7 +10,7 @@ import sys
 
 import jax
 
-from benchmarks import compare, heap, machine, report, results, suites
+from benchmarks import compare, heap, machine, report, results, suites, turns
 from benchmarks.measure import DIFFERS, measure
 from benchmarks.workload import Role
 
@@ -90,7 +90,8 @@ def run_all(run: results.Run, entries: list[suites.Entry], options: argparse.Nam
     for number, (entry, dtype) in enumerate(jobs, 1):
         progress = functools.partial(show_progress, f"[{number}/{len(jobs)}] {entry.name}")
         progress()
-        workload = entry.make(dtype)
+        with turns.take(alone=False):
+            workload = entry.make(dtype)
         found = measure(workload, options.rounds, roles, progress)
         agreed &= not any(reason.startswith(DIFFERS) for reason in found[1].values())
         about = workload.description, workload.input_bytes, workload.work

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from benchmarks.measure import measure
 from benchmarks.results import Work
 from benchmarks.workload import Contestant, Role, Workload, arithmetic_floor
+from jax_ops._ffi import cards
 from jax_ops._ffi.backends import BACKENDS
 
 _LIBRARIES = "jax_ops", "jax", "jaxlib", "flax", "numpy", "torch", "ocnn"
@@ -29,6 +30,8 @@ def libraries() -> dict[str, str]:
 def describe(freed_memory_kept: bool) -> dict[str, str]:
     on_cpu = jax.default_backend() == "cpu"
     kernels = BACKENDS.get("cpu" if on_cpu else "cuda")
+    if not on_cpu and cards.obstacle():
+        kernels = None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     copy, product = _rates()
     return {

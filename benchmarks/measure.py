@@ -9,12 +9,14 @@ from typing import Any
 
 import jax
 
-from benchmarks import heap, peers
+from benchmarks import device_clock, heap, peers, turns
 from benchmarks.results import Measurement
 from benchmarks.workload import Contestant, Disagreement, Missing, Role, Workload
 
 DIFFERS = "it differs from jax_ops"  # How the reason starts for one that computes something else.
 _ROUND_SECONDS = 0.1
+_MOST_QUEUED = 20
+_BY_THE_HOST = " (host's clock)"
 _LEAST_INPUT_FOR_PEAK = 2**20  # The system counts resident memory too coarsely for less.
 
 
@@ -36,6 +38,23 @@ def measure(
     progress: Callable[[str], None] = lambda _: None,
 ) -> tuple[list[Measurement], dict[str, str]]:
     """Also gives the reason for each contestant that did not take part."""
+    with turns.take(alone=False):
+        field, missing = _enter(workload, roles, progress)
+    on_cpu = jax.default_backend() == "cpu"
+    if workload.timed:
+        with turns.take(alone=True):
+            (_time_in_turn if on_cpu else _time_on_the_device)(field, rounds, progress)
+        if on_cpu and workload.input_bytes >= _LEAST_INPUT_FOR_PEAK:
+            for ready in field:
+                if ready.contestant.role is not Role.FLOOR:
+                    ready.measurement.peak = heap.peak_bytes(ready.run)
+    return [ready.measurement for ready in field], missing
+
+
+def _enter(
+    workload: Workload, roles: Collection[Role], progress: Callable[[str], None]
+) -> tuple[list[_Ready], dict[str, str]]:
+    """Compiles the contestants, and keeps those that give our result."""
     entrants: list[Contestant | Missing] = list(workload.contestants)
     if workload.timed and (Role.PEER in roles or Role.COMPILED in roles):
         entrants += workload.peers()
@@ -59,14 +78,7 @@ def measure(
             missing[contestant.name] = peers.describe_failure(error)
         else:
             field.append(ready)
-    del expected
-    if workload.timed:
-        _time_in_turn(field, rounds, progress)
-        if jax.default_backend() == "cpu" and workload.input_bytes >= _LEAST_INPUT_FOR_PEAK:
-            for ready in field:
-                if ready.contestant.role is not Role.FLOOR:
-                    ready.measurement.peak = heap.peak_bytes(ready.run)
-    return [ready.measurement for ready in field], missing
+    return field, missing
 
 
 def _prepare(contestant: Contestant, timed: bool) -> _Ready:
@@ -107,18 +119,50 @@ def _time_in_turn(field: list[_Ready], rounds: int, progress: Callable[[str], No
 
 def _time(run: Callable[[], Any]) -> float:
     """The median of as many runs as fit in a round, and at least one."""
-    # Waiting for a GPU takes as long as a short kernel, so calls queue up between waits.
-    queued = 1 if jax.default_backend() == "cpu" else 20
     times: list[float] = []
     deadline = time.perf_counter() + _ROUND_SECONDS
     while not times or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        for _ in range(queued):
-            result = run()
-        _wait(result)
-        times.append(time.perf_counter() - start)
-        del result  # So that the next run reuses its memory.
-    return statistics.median(times) / queued
+        times.append(_time_queued(run, 1))
+    return statistics.median(times)
+
+
+def _time_queued(run: Callable[[], Any], count: int) -> float:
+    """The host's time for each of several runs, with one wait at their end."""
+    start = time.perf_counter()
+    for _ in range(count):
+        result = run()
+    _wait(result)
+    return (time.perf_counter() - start) / count
+
+
+def _time_on_the_device(field: list[_Ready], rounds: int, progress: Callable[[str], None]) -> None:
+    """A contestant whose work the profiler does not see keeps the host's times, and says so."""
+    progress("timing")
+    timed = [
+        (ready.measurement, times, run, factor)
+        for ready in field
+        for times, run, factor in zip(
+            (ready.measurement.forward, ready.measurement.step),
+            (ready.forward, ready.step),
+            ready.contestant.time_factors,
+            strict=True,
+        )
+        if run
+    ]
+    # Runs queue up, so that the card stays busy and keeps its clock rate.
+    fitting = (int(_ROUND_SECONDS / _time_queued(run, 1)) for _, _, run, _ in timed)
+    counts = [min(max(count, 1), _MOST_QUEUED) for count in fitting]
+    calls = [
+        functools.partial(_time_queued, run, count)
+        for (_, _, run, _), count in zip(timed, counts, strict=True)
+    ]
+    busy = device_clock.busy_seconds(calls * rounds)
+    for index, (measurement, times, _, factor) in enumerate(timed):
+        seconds = [total / counts[index] for total in busy[index :: len(timed)]]
+        if not all(seconds):
+            seconds = [calls[index]() for _ in range(rounds)]
+            measurement.name = measurement.name.removesuffix(_BY_THE_HOST) + _BY_THE_HOST
+        times += [each * factor for each in seconds]
 
 
 def _wait(result: Any) -> Any:

@@ -7,6 +7,8 @@ import pkgutil
 from collections.abc import Callable
 from types import ModuleType
 
+import jax
+
 from benchmarks import ops
 from benchmarks.workload import Role, Workload
 
@@ -16,7 +18,9 @@ ROLES = {
     "standard": set(Role),
     "neighbours": set(Role) - {Role.COMPILED},
     "sweep": {Role.OURS, Role.TWIN, Role.FLOOR},
+    "gpu": set(Role),
 }
+_REHEARSAL_SIZE = 1 / 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +38,8 @@ def op_modules() -> list[ModuleType]:
 def entries(suite: str) -> list[Entry]:
     tables = (getattr(module, suite.upper(), {}) for module in op_modules())
     found = [item for table in tables for item in table.items()]
+    if suite == "gpu":
+        return [Entry(name, functools.partial(_for_this_device, make)) for name, make in found]
     if suite != "sweep":
         return [Entry(name, make) for name, make in found]
     return [
@@ -41,3 +47,8 @@ def entries(suite: str) -> list[Entry]:
         for name, make in found
         for size in SIZES
     ]
+
+
+def _for_this_device(make: Callable[..., Workload], dtype: str) -> Workload:
+    """A CPU only rehearses the GPU's suite."""
+    return make(dtype, size=_REHEARSAL_SIZE if jax.default_backend() == "cpu" else 1)

@@ -138,6 +138,22 @@ def memory_bound(
     return Workload(description, [*steps, floor], x.nbytes, work, peers)
 
 
+def counting_passes(
+    workload: Workload, forward: tuple[int, int], step: tuple[int, int]
+) -> Workload:
+    """For a `memory_bound` workload whose arrays no cache holds from one pass to the next.
+
+    Each pair says how often the op must move an array of the size of x, and one of the size of y.
+    """
+    *steps, floor = workload.contestants
+    x, dy, _ = floor.arguments
+    forward_bytes, step_bytes = (xs * x.nbytes + ys * dy.nbytes for xs, ys in (forward, step))
+    once = x.nbytes + dy.nbytes
+    floor = dataclasses.replace(floor, time_factors=(forward_bytes / once, step_bytes / once / 2))
+    work = Work("B", forward_bytes, step_bytes)
+    return dataclasses.replace(workload, contestants=[*steps, floor], work=work)
+
+
 def arithmetic_floor(work: Work, dtype: DTypeLike) -> Contestant:
     """The useful operations at XLA's rate for a large matrix product."""
     side = 1024 if jax.default_backend() == "cpu" else 8192

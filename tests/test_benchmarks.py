@@ -1,19 +1,21 @@
 """The benchmark harness: what it checks, stores and reports. No test depends on a time."""
 
 import dataclasses
+import fcntl
 import functools
 import json
 import operator
 import os
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import compare, heap, measure, peers, report, results, suites
-from benchmarks.ops import dropout, lsq, octree_conv, prroi
+from benchmarks import compare, device_clock, heap, measure, peers, report, results, suites, turns
+from benchmarks.ops import dropout, group_norm, lsq, octree_conv, prroi
 from benchmarks.workload import Contestant, Disagreement, Role, Workload, training_steps
 from support import DATA, run_python
 
@@ -24,6 +26,7 @@ SMALL = {e.name: e.make for e in suites.entries("sweep") if e.size == 1e-3} | {
     "dropout-axis": lambda dtype: dropout.workload(dtype, (40, 3, 50), axis=(0, 2)),
     "lsq-axis": lambda dtype: lsq.workload(dtype, (30, 5, 40), 1),
     "octree-stride": lambda dtype: octree_conv.convolution(dtype, 4, stride=2, size=1e-3),
+    "octree-bias": lambda dtype: octree_conv.convolution(dtype, 4, size=1e-3, with_bias=True),
     "prroi-nchw": lambda dtype: prroi.workload(dtype, (2, 4, 9, 12), 3, (2, 6), 2, "NCHW"),
 }
 
@@ -91,6 +94,63 @@ def test_the_peak_counts_memory_that_was_freed_again():
     if (peak := heap.peak_bytes(lambda: np.ones(2**23).sum())) is None:
         pytest.skip("needs Linux and glibc")
     assert abs(peak - 2**26) < 2**23 and heap.peak_bytes(lambda: 0) < 2**23
+
+
+def plane(name, lines):
+    """A part of a profile, as text. `lines` has each line's events: name, start and end in ns."""
+    names = sorted({event[0] for events in lines.values() for event in events})
+    text = f'name: "{name}"'
+    for number, label in enumerate(names, 1):
+        text += f' event_metadata {{ key: {number} value {{ id: {number} name: "{label}" }} }}'
+    for line, events in lines.items():
+        text += f' lines {{ name: "{line}"'
+        for label, start, end in events:
+            times = f"offset_ps: {1000 * start} duration_ps: {1000 * (end - start)}"
+            text += f" events {{ metadata_id: {names.index(label) + 1} {times} }}"
+        text += " }"
+    return f"planes {{ {text} }}"
+
+
+def test_the_devices_clock_counts_only_the_time_that_it_is_busy():
+    calls = [(f"timed call {number}", 100 * number, 100 * number + 99) for number in range(3)]
+    streams = {
+        "Stream #1(Compute)": [("a", 10, 20), ("b", 50, 60), ("a", 210, 217)],
+        "Stream #2(Compute)": [("c", 12, 14), ("c", 55, 65)],
+        "XLA Modules": [("step", 10, 65)],
+    }
+    text = plane("/host:CPU", {"python": calls}) + plane("/device:GPU:0", streams)
+    assert device_clock.read(jax.profiler.ProfileData.from_text_proto(text), 3) == [25e-9, 0, 7e-9]
+
+
+def test_the_profiler_marks_each_call(monkeypatch):
+    monkeypatch.setattr(device_clock, "_covered", lambda _: 1e9)
+    assert device_clock.busy_seconds([list, list]) == [1, 1]
+
+
+def test_on_a_gpu_a_contestant_that_the_profiler_misses_says_so(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(peers, "synchronize", lambda: None)
+    monkeypatch.setattr(device_clock, "busy_seconds", lambda calls: [3, 4, 0, 5, 6, 0])
+    ours = Contestant("jax_ops", Role.OURS, (1.0,), jnp.sin, jnp.sin, time_factors=(1, 10))
+    unseen = Contestant("other", Role.PEER, (1.0,), jnp.sin)
+    (first, second), _ = measure.measure(Workload("", [ours, unseen], 4), 2)
+    assert (first.name, first.forward, first.step) == ("jax_ops", [3, 5], [40, 60])
+    assert second.name == "other (host's clock)" and len(second.forward) == 2
+
+
+def test_processes_prepare_together_and_time_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_OPS_BENCHMARK_LOCK", str(tmp_path / "lock"))
+    with open(tmp_path / "lock", "w") as other:
+        with turns.take(alone=True), pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with turns.take(alone=False):
+            fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def test_the_gpus_floor_counts_each_pass():
+    workload = group_norm.GPU["groupnorm-vae"]("bfloat16", size=1e-3)
+    assert workload.contestants[-1].time_factors == (3 / 2, 8 / 4)
+    assert workload.work == results.Work("B", 3 * workload.input_bytes, 8 * workload.input_bytes)
 
 
 def test_a_run_is_stored_drawn_and_shown_again(tmp_path, capsys):

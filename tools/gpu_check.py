@@ -1,8 +1,6 @@
 """Builds for this machine's GPU, and tests and times the kernels on it, without a network."""
 
 import argparse
-import concurrent.futures
-import contextlib
 import dataclasses
 import os
 import pathlib
@@ -11,11 +9,16 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from collections.abc import Callable, Sequence
+
+from tools.job_runner import Job, Run, Stage
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "gpu"
-STAGE_SECONDS = 450  # Leaves time to report within eight minutes.
+LOGS = BUILD / "logs"
+WHEELS = ROOT / ".gpu-wheels"  # `make gpu-wheels` fills it.
+SECONDS = 530  # Leaves time to stop and report within nine minutes.
 OPS = sorted(
     path.stem.removeprefix("test_")
     for path in ROOT.glob("tests/test_*.py")
@@ -26,16 +29,29 @@ KERNELS_ONLY = "not xla and not on_the_twin"
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
-    name: str
-    commands: Sequence[Sequence[str]]
-    xla_flags: str = ""
+class Host:
+    card: str
+    architecture: str  # As "90".
+    gigabytes: float
+    rehearsal: bool = False
+
+    def workers(self, gigabytes_each: float) -> int:
+        """How many processes the cores and the card's memory have room for."""
+        return max(min(_cores(), int(self.gigabytes / gigabytes_each)), 1)
+
+    def job(self, name: str, command: Sequence[str], xla_flags: str = "", **more: str) -> Job:
+        environment = {
+            # Naming the platform makes a missing GPU an error, not a quiet run on the CPU.
+            "JAX_PLATFORMS": "cpu" if self.rehearsal else "cuda,cpu",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}".strip(),
+            "PYTHONPATH": f"{BUILD / 'site'}:{os.environ.get('PYTHONPATH', '')}".rstrip(":"),
+        }
+        return Job(name, command, environment | more)
 
 
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    jobs: Callable[[argparse.Namespace], list[Job]]
-    parallel: bool = True
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def _pytest(op: str, *selection: str) -> list[str]:
@@ -43,168 +59,144 @@ def _pytest(op: str, *selection: str) -> list[str]:
     return [sys.executable, "-m", "pytest", *options, f"tests/test_{op}.py", *selection]
 
 
-def _build(options: argparse.Namespace) -> list[Job]:
+def _build(host: Host, _: Sequence[str]) -> Stage:
     configure = ["cmake", "-S", ".", "-B", str(BUILD), "-DCMAKE_BUILD_TYPE=Release"]
-    configure += [f"-DPython_EXECUTABLE={sys.executable}", "-DJAX_OPS_CUDA=ON"]
-    configure += [f"-DJAX_OPS_CUDA_ARCHITECTURES={options.architecture}-real"]
-    compile_ = ["cmake", "--build", str(BUILD), "--parallel", str(_cores())]
-    # Beside the Python source, so that nothing is installed in the machine's environment.
-    install = ["cmake", "--install", str(BUILD), "--prefix", str(ROOT)]
-    return [Job("all", [configure, compile_, install, [sys.executable, "-c", _DESCRIBE]])]
-
-
-_DESCRIBE = "import jax, jax_ops; jax.print_environment_info(); print(jax.devices()[0].device_kind)"
-
-
-def _contract(options: argparse.Namespace) -> list[Job]:
-    kinds = {
-        "kernel": (KERNELS_ONLY, ""),
-        # XLA would otherwise capture only longer programs in CUDA graphs.
-        "graphs": ("runs_again", "--xla_gpu_graph_min_graph_size=1"),
-        # XLA's own float32 division is approximate, which moves LSQ's near-ties.
-        "twin": (f"not ({KERNELS_ONLY})", "--xla_backend_extra_options=-nvptx-prec-divf32=2"),
-    }
-    return [
-        Job(f"{op}-{kind}", [_pytest(op, "-k", selection)], flags)
-        for kind, (selection, flags) in kinds.items()
-        for op in options.ops
+    configure += [f"-DPython_EXECUTABLE={sys.executable}", "-DJAX_OPS_INSTRUCTION_SETS=native"]
+    configure += ["-DJAX_OPS_CUDA=ON", f"-DJAX_OPS_CUDA_ARCHITECTURES={host.architecture}-real"]
+    jobs = [
+        Job("configure", configure),
+        Job("compile", ["cmake", "--build", str(BUILD), "--parallel", str(_cores())]),
+        # Beside the Python source, so that nothing is installed in the machine's environment.
+        Job("install", ["cmake", "--install", str(BUILD), "--prefix", str(ROOT)]),
     ]
+    return Stage("build", jobs)
 
 
-def _large(options: argparse.Namespace) -> list[Job]:
-    return [Job(op, [_pytest(op, "-m", "large")]) for op in options.ops]
+def _self_check(host: Host, _: Sequence[str]) -> Stage:
+    jobs = [host.job("all", [sys.executable, "-m", "jax_ops"])]
+    return Stage("self-check", jobs, share=2, quoted=True)
 
 
-def _sanitizer(tool: str) -> Callable[[argparse.Namespace], list[Job]]:
+def _large(host: Host, ops: Sequence[str]) -> Stage:
+    jobs = [host.job(op, _pytest(op, "-m", "large")) for op in ops]
+    return Stage("large", jobs, host.workers(8), share=3)
+
+
+def _benchmark(host: Host, ops: Sequence[str]) -> Stage:
+    command = [sys.executable, "-m", "benchmarks", "--suite=gpu", "--rounds=3"]
+    # Workloads start with their op's name, and those of the octree serve all its ops.
+    names = {"octree" if "conv" in op or "octree" in op else op.replace("_", "") for op in ops}
+    jobs = [
+        host.job(
+            f"{name}-{dtype}",
+            [*command, f"--json={LOGS}/{name}-{dtype}.json", f"--dtype={dtype}", name],
+            JAX_OPS_BENCHMARK_LOCK=str(BUILD / "benchmark.lock"),
+        )
+        for dtype in ("bfloat16", "float32")
+        for name in sorted(names)
+    ]
+    return Stage("benchmark", jobs, host.workers(10), share=6, quoted=True)
+
+
+def _contract(host: Host, ops: Sequence[str]) -> Stage:
+    kinds = {
+        "values": (["-m", "numerics", "-k", KERNELS_ONLY], ""),
+        "others": (["-m", "not numerics and not large", "-k", KERNELS_ONLY], ""),
+        # XLA would otherwise capture only longer programs in CUDA graphs.
+        "graphs": (["-k", "runs_again"], "--xla_gpu_graph_min_graph_size=1"),
+        # XLA's own float32 division is approximate, which moves LSQ's near-ties.
+        "twin": (
+            ["-k", f"not ({KERNELS_ONLY})"],
+            "--xla_backend_extra_options=-nvptx-prec-divf32=2",
+        ),
+    }
+    jobs = [
+        host.job(f"{op}-{kind}", _pytest(op, *selection), flags)
+        for kind, (selection, flags) in kinds.items()
+        for op in ops
+    ]
+    return Stage("contract", jobs, host.workers(3), share=4)
+
+
+def _sanitizer(tool: str) -> Callable[[Host, Sequence[str]], Stage]:
     # XLA probes the driver with calls that may fail, and its own kernels are not under test.
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
     command += ["--report-api-errors=no", "--launch-timeout=0", "--kernel-name", "kns=jax_ops"]
     small = "(test_every_dtype_under_jit and ffi) or test_default_precision"
     if tool == "memcheck":
         small += " or (test_edges_on_the_kernel and float32)"
-    return lambda options: [Job(op, [command + _pytest(op, "-k", small)]) for op in options.ops]
+
+    def stage(host: Host, ops: Sequence[str]) -> Stage:
+        start = command + ["--require-cuda-init=no"] * host.rehearsal
+        # A pool of memory would hide an overrun between its buffers.
+        jobs = [
+            host.job(op, start + _pytest(op, "-k", small), XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+            for op in ops
+        ]
+        return Stage(tool, jobs, host.workers(3), share=1)
+
+    return stage
 
 
-def _benchmark(options: argparse.Namespace) -> list[Job]:
-    command = [sys.executable, "-m", "benchmarks", "--rounds=3"]
-    command += [f"--against={role}" for role in ("twin", "plain", "peer", "floor")]
-    # Workloads start with their op's name, and those of the octree serve all its ops.
-    chosen = sorted(
-        {"octree" if "conv" in op or "octree" in op else op.replace("_", "") for op in options.ops}
-    )
-    return [
-        Job(
-            job,
-            [[*command, f"--json={options.out.resolve()}/{job}.json", f"--dtype={dtype}", name]],
-        )
-        for dtype in ("float32", "bfloat16")
-        for name in chosen
-        for job in [f"{name}-{dtype}"]
-    ]
-
-
+# By worth, since the last ones get only the time that is left.
 STAGES = {
-    "build": Stage(_build),
-    "contract": Stage(_contract),
-    "large": Stage(_large, parallel=False),
-    "memcheck": Stage(_sanitizer("memcheck")),
-    "racecheck": Stage(_sanitizer("racecheck")),
-    "benchmark": Stage(_benchmark, parallel=False),
+    "build": _build,
+    "self-check": _self_check,
+    "large": _large,
+    "benchmark": _benchmark,
+    "contract": _contract,
+    "memcheck": _sanitizer("memcheck"),
+    "racecheck": _sanitizer("racecheck"),
 }
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-def run_job(job: Job, log: pathlib.Path, environment: dict[str, str], seconds: float) -> str:
-    """Each job has its own process, since a fault on the device ruins all that follows it there."""
-    deadline = time.monotonic() + seconds
-    flags = f"{environment.get('XLA_FLAGS', '')} {job.xla_flags}"
-    environment = environment | {"XLA_FLAGS": flags.strip()}  # XLA takes a blank for a file name.
-    with log.open("w") as output:
-        for command in job.commands:
-            print("$", *command, file=output, flush=True)
-            if not shutil.which(command[0]):
-                return f"FAILED: there is no {command[0]}"
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=output, stderr=output, process_group=0
-            )
-            try:
-                if status := process.wait(max(deadline - time.monotonic(), 0)):
-                    return f"FAILED with status {status}"
-            except subprocess.TimeoutExpired:
-                return "FAILED: out of time"
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-    return "passed"
-
-
-def run_stage(name: str, options: argparse.Namespace) -> bool:
-    stage, deadline = STAGES[name], time.monotonic() + STAGE_SECONDS
-    jobs = stage.jobs(options)
-    # Naming the platform makes a missing GPU an error, not a quiet run on the CPU.
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu" if options.rehearse else "cuda,cpu",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "JAX_OPS_EXHAUSTIVE": "1",
-    }
-    if name == "memcheck":  # A pool would hide an overrun between its buffers.
-        environment["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
-    logs = BUILD / "logs" / name
-    shutil.rmtree(logs, ignore_errors=True)
-    logs.mkdir(parents=True)
-    workers = _cores() if stage.parallel else 1
-
-    def run(index: int) -> str:
-        # A job that hangs leaves time for those that have yet to start.
-        start, waiting = time.monotonic(), (len(jobs) - 1 - index) // workers
-        seconds = (deadline - start) / (1 + waiting / 3)
-        verdict = run_job(jobs[index], logs / f"{jobs[index].name}.log", environment, seconds)
-        line = f"{name:<10} {jobs[index].name:<22} {time.monotonic() - start:4.0f} s  {verdict}"
-        print(line, flush=True)
-        return line
-
-    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-        lines = list(pool.map(run, range(len(jobs))))
-    where = "Rehearsal on the CPU" if options.rehearse else "On the GPU"
-    heading = f"{where}, built for sm_{options.architecture}\n" + "\n".join(lines)
-    texts = [f"\n\n===== {job.name}\n{(logs / f'{job.name}.log').read_text()}" for job in jobs]
-    (options.out / f"{name}.txt").write_text(heading + "".join(texts))
-    return all(line.endswith("passed") for line in lines)
-
-
-def _card_architecture() -> str | None:
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+def _find_host() -> Host | None:
+    query = "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits"
     try:
-        return subprocess.check_output(query, text=True).split()[0].replace(".", "")
-    except (OSError, subprocess.CalledProcessError, IndexError):
+        answer = subprocess.check_output(["nvidia-smi", *query], text=True, timeout=30)
+        card, capability, megabytes = answer.partition("\n")[0].split(", ")
+    except (OSError, subprocess.SubprocessError, ValueError):
         return None
+    # A card that shares the host's memory reports none of its own.
+    gigabytes = int(megabytes) / 1000 if megabytes.isdigit() else 16
+    return Host(card, capability.replace(".", ""), gigabytes)
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, required=True, help="the folder for results")
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
-    parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
-    parser.add_argument(
+    add = parser.add_argument
+    add("--out", type=pathlib.Path, required=True, help="the folder for results")
+    add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="`build` always runs")
+    add("--ops", nargs="+", choices=OPS, default=OPS)
+    add("--seconds", type=float, default=SECONDS, help=f"for all stages (default: {SECONDS})")
+    add(
         "--rehearse", metavar="SM", help="without a GPU: build for this one, as 90, and use the CPU"
     )
-    options = parser.parse_args()
-    options.architecture = options.rehearse or _card_architecture()
-    if not options.architecture:
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    started, parser = time.monotonic(), _parser()
+    options = parser.parse_args(arguments)
+    host = _find_host()
+    if options.rehearse:
+        host = Host("Rehearsal on the CPU", options.rehearse, gigabytes=80, rehearsal=True)
+    if not host:
         parser.error("nvidia-smi finds no GPU. To try the check without one, pass --rehearse 90")
-    if "build" not in options.stages and not any(ROOT.glob("jax_ops/_cuda.*")):
-        parser.error("the kernels are not built: run the stage `build` first")
+    shutil.rmtree(LOGS, ignore_errors=True)
+    LOGS.mkdir(parents=True)
     options.out.mkdir(parents=True, exist_ok=True)
-    passed = True
-    for name in (name for name in STAGES if name in options.stages):
-        passed &= run_stage(name, options)
-        if name == "build" and not passed:
-            break
-    print(f"{'All passed' if passed else 'Something FAILED'}. The logs are in {options.out}.")
+    for wheel in WHEELS.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(BUILD / "site")
+    # A build that is up to date takes a few seconds, and a stale one would test the wrong code.
+    chosen = {"build", *options.stages}
+    stages = [make(host, options.ops) for name, make in STAGES.items() if name in chosen]
+    run = Run(f"{host.card}, built for sm_{host.architecture}", stages, ROOT, LOGS, options.out)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the jobs are stopped too.
+    passed = run.execute(started + options.seconds)
+    verdict = "All passed" if passed else "Something FAILED or did not finish"
+    print(f"{verdict}, in {time.monotonic() - started:.0f} s. See {options.out / 'summary.txt'}.")
     return int(not passed)
 
 

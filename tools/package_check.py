@@ -102,6 +102,13 @@ def check_install(folder: pathlib.Path, python: str) -> None:
     place.self_check()
 
 
+def check_cuda(folder: pathlib.Path, python: str) -> None:
+    """The sdist, with the nvcc on the PATH."""
+    place = Place(folder / "cuda", python, nvcc=True)
+    place.install("--no-cache-dir", build_sdist(folder))
+    place.self_check()
+
+
 def check_wheel(folder: pathlib.Path, python: str) -> None:
     """A wheel with every variant, which is kept in dist/."""
     place = Place(folder / "wheel", python, nvcc=bool(shutil.which("nvcc")))
@@ -165,6 +172,7 @@ def check_routes(folder: pathlib.Path, python: str) -> None:
 def main() -> int:
     checks = {
         "install": check_install,
+        "cuda": check_cuda,
         "wheel": check_wheel,
         "newest": check_newest,
         "routes": check_routes,

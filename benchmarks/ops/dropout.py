@@ -73,3 +73,4 @@ NEIGHBOURS = {
     "dropout-tokens": lambda dtype: workload(dtype, (4, 512, 3072), axis=(0, 1)),
 }
 SWEEP = {"dropout": lambda dtype, size: workload(dtype, (scaled(8192, size), 768))}
+GPU = {"dropout-mlp": lambda dtype, size: workload(dtype, (8, scaled(2048, size), 4096))}

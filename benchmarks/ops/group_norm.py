@@ -9,7 +9,15 @@ import numpy as np
 
 import jax_ops
 from benchmarks import peers
-from benchmarks.workload import Peers, Workload, memory_bound, normal, scaled, training_steps
+from benchmarks.workload import (
+    Peers,
+    Workload,
+    counting_passes,
+    memory_bound,
+    normal,
+    scaled,
+    training_steps,
+)
 
 GROUPS, EPSILON = 32, 1e-5
 
@@ -64,6 +72,11 @@ def workload(dtype: str, shape: tuple[int, ...], groups: int = GROUPS) -> Worklo
     return memory_bound(about, steps, lambda: peers.using("torch", in_torch))
 
 
+def _for_a_gpu(dtype: str, size: float) -> Workload:
+    """Each direction reads its inputs twice: for the sums, and for the result."""
+    return counting_passes(workload(dtype, (4, scaled(256, size), 256, 256)), (2, 1), (5, 3))
+
+
 STANDARD = {
     "groupnorm-unet": lambda dtype: workload(dtype, (2, 64, 64, 320)),
     "groupnorm-vae": lambda dtype: workload(dtype, (1, 256, 256, 256)),
@@ -75,3 +88,4 @@ NEIGHBOURS = {
     "groupnorm-1280": lambda dtype: workload(dtype, (16, 8, 8, 1280)),
 }
 SWEEP = {"groupnorm": lambda dtype, size: workload(dtype, (2, 2, scaled(2048, size), 320))}
+GPU = {"groupnorm-vae": _for_a_gpu}

@@ -12,6 +12,7 @@ from benchmarks.workload import (
     Peers,
     Workload,
     check_close,
+    counting_passes,
     memory_bound,
     normal,
     scaled,
@@ -89,6 +90,12 @@ def workload(dtype: str, shape: tuple[int, ...], axis: int | None) -> Workload:
     return memory_bound(about, steps, lambda: peers.using("torch", in_torch))
 
 
+def _for_a_gpu(dtype: str, size: float, shape: tuple[int, ...], axis: int | None) -> Workload:
+    """The backward pass reads x again."""
+    resized = scaled(shape[0], size), *shape[1:]
+    return counting_passes(workload(dtype, resized, axis), (1, 1), (3, 2))
+
+
 STANDARD = {
     "lsq-activations": lambda dtype: workload(dtype, (32, 56, 56, 64), None),
     "lsq-weights": lambda dtype: workload(dtype, (1024, 4096), 1),
@@ -102,3 +109,7 @@ NEIGHBOURS = {
     "lsq-short-rows": lambda dtype: workload(dtype, (65536, 3, 3), 0),
 }
 SWEEP = {"lsq": lambda dtype, size: workload(dtype, (scaled(100352, size), 64), None)}
+GPU = {
+    "lsq-activations": functools.partial(_for_a_gpu, shape=(320, 56, 56, 64), axis=None),
+    "lsq-weights": functools.partial(_for_a_gpu, shape=(4096, 14336), axis=1),
+}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,6 +30,12 @@ def _ours(x: jax.Array, weight: jax.Array, tree: jax_ops.Octree, **options: Any)
     return jax_ops.octree_conv(x, weight, tree, DEPTH, nonempty=True, **options)
 
 
+def _ours_with_bias(
+    x: jax.Array, weight: jax.Array, bias: jax.Array, tree: jax_ops.Octree, **options: Any
+) -> jax.Array:
+    return _ours(x, weight, tree, bias=bias, **options)
+
+
 def _table(tree: jax_ops.Octree, stride: int = 1) -> Any:
     return tree.neighbors(DEPTH, stride=stride, nonempty=True)
 
@@ -45,23 +52,31 @@ def _tap_by_tap(x: jax.Array, weight: jax.Array, tree: jax_ops.Octree, stride: i
     )
 
 
+def _with_bias(convolve: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    return lambda x, weight, bias, tree: convolve(x, weight, tree) + bias
+
+
 def _in_ocnn(ocnn: Any, ours: Contestant, clouds: list[np.ndarray], stride: int) -> Peers:
-    dy, (x, weight), _ = ours.arguments
+    dy, (x, weight, *bias), _ = ours.arguments
     tree = peers.ocnn_octree(clouds, DEPTH, on=peers.device())
 
     def contestant(method: str) -> Contestant:
-        layer = ocnn.nn.OctreeConv(*weight.shape[1:], [3], stride, nempty=True, method=method)
-        layer.weights.data = peers.tensor(weight)
-        tensors = peers.tensor(dy), [peers.tensor(x), layer.weights]
-        return peers.torch_step(f"ocnn, {method}", lambda x, _: layer(x, tree, DEPTH), *tensors)
+        options = {"nempty": True, "method": method, "use_bias": bool(bias)}
+        layer = ocnn.nn.OctreeConv(*weight.shape[1:], [3], stride, **options)
+        for parameter, values in zip(layer.parameters(), (weight, *bias), strict=True):
+            parameter.data = peers.tensor(values)
+        tensors = peers.tensor(dy), [peers.tensor(x), *layer.parameters()]
+        return peers.torch_step(f"ocnn, {method}", lambda x, *_: layer(x, tree, DEPTH), *tensors)
 
     on_gpu = ["triton"] if peers.device() == "cuda" and stride == 1 else []
     return [contestant(method) for method in ("block_gemm", "explicit_gemm", *on_gpu)]
 
 
 def _in_spconv(spconv: Any, ours: Contestant, tree: jax_ops.Octree) -> Peers:
-    dy, (x, weight), _ = ours.arguments
-    layer = spconv.SubMConv3d(*weight.shape[1:], 3, bias=False, indice_key="table")
+    dy, (x, weight, *bias), _ = ours.arguments
+    layer = spconv.SubMConv3d(*weight.shape[1:], 3, bias=bool(bias), indice_key="table")
+    if bias:
+        layer.bias.data = peers.tensor(*bias)
     layer.weight.data = peers.tensor(np.moveaxis(weight, 2, 0).reshape(layer.weight.shape))
     cells = np.column_stack([tree.batch_id(DEPTH, True), tree.coords(DEPTH, True)])
     grid = peers.tensor(cells.astype(np.int32)), [2**DEPTH] * 3, int(cells[:, 0].max()) + 1
@@ -69,10 +84,10 @@ def _in_spconv(spconv: Any, ours: Contestant, tree: jax_ops.Octree) -> Peers:
     tabled = layer(spconv.SparseConvTensor(peers.tensor(x), *grid))
     timed: Any = peers.torch_step(
         "spconv",
-        lambda x, _: layer(tabled.replace_feature(x)).features,
+        lambda x, *_: layer(tabled.replace_feature(x)).features,
         peers.tensor(dy),
-        [peers.tensor(x), layer.weight],
-        lambda y, dx, dw: (y, dx, np.moveaxis(dw, 0, -1).reshape(weight.shape)),
+        [peers.tensor(x), *layer.parameters()],
+        lambda y, dx, dw, *db: (y, dx, np.moveaxis(dw, 0, -1).reshape(weight.shape), *db),
     )
 
     def check_on_one_thread(_: Any, expected: Any) -> None:
@@ -89,22 +104,28 @@ def _in_spconv(spconv: Any, ours: Contestant, tree: jax_ops.Octree) -> Peers:
 
 
 def convolution(
-    dtype: str, channels: int, stride: int = 1, scan: str = "kinect_bottles", size: float = 1
+    dtype: str,
+    channels: int,
+    stride: int = 1,
+    scan: str = "kinect_bottles",
+    size: float = 1,
+    with_bias: bool = False,
 ) -> Workload:
     name, points = scans.load(scan)
     clouds = scans.resized(points, size)
     tree = jax_ops.build_octree(clouds, DEPTH)
     rows, pairs = tree.num_rows(DEPTH, True), int((_table(tree, stride) >= 0).sum())
     x, weight = normal(0, (rows, channels), dtype), normal(1, (27, channels, channels), dtype)
-    steps = training_steps(
-        functools.partial(_ours, stride=stride),
-        {
-            "im2col": functools.partial(_im2col, stride=stride),
-            "tap by tap": functools.partial(_tap_by_tap, stride=stride),
-        },
-        (x, weight),
-        (jax.device_put(tree),),
-    )
+    plain: dict[str, Callable[..., jax.Array]] = {
+        "im2col": functools.partial(_im2col, stride=stride),
+        "tap by tap": functools.partial(_tap_by_tap, stride=stride),
+    }
+    ours, parameters = functools.partial(_ours, stride=stride), [x, weight]
+    if with_bias:
+        plain = {name: _with_bias(convolve) for name, convolve in plain.items()}
+        ours = functools.partial(_ours_with_bias, stride=stride)
+        parameters.append(normal(2, (channels,), dtype))
+    steps = training_steps(ours, plain, parameters, (jax.device_put(tree),))
 
     def others() -> Peers:
         found = peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, steps[0], clouds, stride))
@@ -114,7 +135,7 @@ def convolution(
 
     work = Work("FLOP", 2 * pairs * channels**2, 6 * pairs * channels**2)
     about = f"{name}, depth {DEPTH}, {rows} non-empty rows, {pairs} neighbours, {channels} channels"
-    about += ", stride 2" * (stride == 2)
+    about += ", stride 2" * (stride == 2) + ", with a bias" * with_bias
     return Workload(about, [*steps, arithmetic_floor(work, dtype)], x.nbytes, work, others)
 
 
@@ -193,3 +214,7 @@ NEIGHBOURS = {
     "octree-groups": lambda dtype: grouped(dtype, 64, 8),
 }
 SWEEP = {"octree-conv": lambda dtype, size: convolution(dtype, 32, size=size)}
+GPU = {
+    "octree-32": lambda dtype, size: convolution(dtype, 32, size=32 * size, with_bias=True),
+    "octree-128": lambda dtype, size: convolution(dtype, 128, size=8 * size, with_bias=True),
+}

@@ -10,7 +10,14 @@ import numpy as np
 
 import jax_ops
 from benchmarks import prroi_rivals as rivals
-from benchmarks.workload import Workload, memory_bound, normal, scaled, training_steps
+from benchmarks.workload import (
+    Workload,
+    counting_passes,
+    memory_bound,
+    normal,
+    scaled,
+    training_steps,
+)
 
 
 def _in_nchw(pool: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -50,6 +57,12 @@ def _swept(dtype: str, size: float) -> Workload:
     return workload(dtype, (scaled(30, size), 36, 36, channels), 16, (5, 20), 5)
 
 
+def _for_a_gpu(dtype: str, size: float) -> Workload:
+    """The boxes' gradient reads the maps and dy again."""
+    tracker = workload(dtype, (scaled(192, size), 36, 36, 256), 16, (5, 20), 5)
+    return counting_passes(tracker, (1, 1), (3, 3))
+
+
 STANDARD = {
     "prroi-tracker": lambda dtype: workload(dtype, (30, 36, 36, 256), 16, (5, 20), 5),
     "prroi-detector": lambda dtype: workload(dtype, (1, 100, 168, 256), 512, (7, 28), 7),
@@ -66,3 +79,4 @@ NEIGHBOURS = {
     ),
 }
 SWEEP = {"prroi": _swept}
+GPU = {"prroi-tracker": _for_a_gpu}

@@ -30,11 +30,18 @@ def _stacked(block: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return run
 
 
-def _in_torch(torch: Any, dy: jax.Array, x: jax.Array, blocks: Any) -> Peers:
+def _in_torch(torch: Any, dy: jax.Array, x: jax.Array, blocks: Any, compiled: bool) -> Peers:
     leaves, structure = jax.tree.flatten(blocks)
 
+    # torch.compile cannot trace JAX's pytrees, so the blocks hold their leaves' numbers.
+    numbered = jax.tree.unflatten(structure, range(len(leaves)))
+
     def run(x: Any, *leaves: Any) -> Any:
-        for params in jax.tree.unflatten(structure, [leaf.to(x.dtype) for leaf in leaves]):
+        for numbers in numbered:
+            params = {
+                layer: {name: leaves[number].to(x.dtype) for name, number in own.items()}
+                for layer, own in numbers.items()
+            }
             h = x
             for norm, conv in ((params[f"norm{i}"], params[f"conv{i}"]) for i in (1, 2)):
                 h = torch.group_norm(
@@ -55,17 +62,21 @@ def _in_torch(torch: Any, dy: jax.Array, x: jax.Array, blocks: Any) -> Peers:
 
     return [
         peers.torch_step(
-            f"torch, {'channels last' if last else 'NCHW'}",
+            f"{library}, {'channels last' if last else 'NCHW'}",
             run,
             peers.images(dy, last),
             [peers.images(x, last), *(parameter(leaf, last) for leaf in leaves)],
             in_our_layout,
+            compiled=library != "torch",
         )
+        for library in ("torch", "torch.compile")[: 1 + compiled]
         for last in (False, True)
     ]
 
 
-def workload(dtype: str, shape: tuple[int, ...], count: int, timed: bool = True) -> Workload:
+def workload(
+    dtype: str, shape: tuple[int, ...], count: int, timed: bool = True, compiled: bool = False
+) -> Workload:
     channels = shape[-1]
     vector = normal(1, (channels,), "float32")
     kernel = normal(2, (3, 3, channels, channels), "float32") / (3 * channels**0.5)
@@ -90,7 +101,7 @@ def workload(dtype: str, shape: tuple[int, ...], count: int, timed: bool = True)
         [*steps, arithmetic_floor(work, dtype)] if timed else steps,
         x.nbytes,
         work,
-        lambda: peers.using("torch", lambda torch: _in_torch(torch, dy, x, blocks)),
+        lambda: peers.using("torch", lambda torch: _in_torch(torch, dy, x, blocks, compiled)),
         timed,
     )
 
@@ -103,4 +114,9 @@ STANDARD = {
 }
 SWEEP = {
     "resblock": lambda dtype, size: workload(dtype, (1, *[scaled(64, size**0.5) + 1] * 2, 128), 1)
+}
+GPU = {
+    "resblock-vae": lambda dtype, size: workload(
+        dtype, (8, scaled(256, size), 256, 128), 1, compiled=True
+    )
 }
