@@ -38,8 +38,7 @@ def measure(
     progress: Callable[[str], None] = lambda _: None,
 ) -> tuple[list[Measurement], dict[str, str]]:
     """Also gives the reason for each contestant that did not take part."""
-    with turns.take(alone=False):
-        field, missing = _enter(workload, roles, progress)
+    field, missing = _enter(workload, roles, progress)
     on_cpu = jax.default_backend() == "cpu"
     if workload.timed:
         with turns.take(alone=True):
@@ -57,7 +56,8 @@ def _enter(
     """Compiles the contestants, and keeps those that give our result."""
     entrants: list[Contestant | Missing] = list(workload.contestants)
     if workload.timed and (Role.PEER in roles or Role.COMPILED in roles):
-        entrants += workload.peers()
+        with turns.take(alone=False):
+            entrants += workload.peers()
     missing = {each.name: each.reason for each in entrants if isinstance(each, Missing)}
     chosen = [c for c in entrants if isinstance(c, Contestant) and c.role in {Role.OURS, *roles}]
     field: list[_Ready] = []
@@ -65,11 +65,12 @@ def _enter(
     for contestant in sorted(chosen, key=lambda each: list(Role).index(each.role)):
         progress(f"preparing {contestant.name}")
         try:
-            ready = _prepare(contestant, workload.timed)
-            if workload.timed and not field:
-                expected = ready.run()
-            elif workload.timed and contestant.check:
-                contestant.check(ready.run(), expected)
+            with turns.take(alone=False):  # Compilers try kernels out on the device.
+                ready = _prepare(contestant, workload.timed)
+                if workload.timed and not field:
+                    expected = ready.run()
+                elif workload.timed and contestant.check:
+                    contestant.check(ready.run(), expected)
         except Disagreement as error:
             missing[contestant.name] = f"{DIFFERS}: {error}"
         except Exception as error:  # A rival may lack a dtype, or run out of memory.

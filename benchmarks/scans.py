@@ -37,5 +37,6 @@ def resized(points: np.ndarray, size: float) -> list[np.ndarray]:
     return [points[np.sort(np.argsort(distances)[: scaled(len(points), size)])]]
 
 
-def queries(points: np.ndarray) -> np.ndarray:
-    return jax_ops.octree.pad_points([points[::4]], len(points[::4]))
+def queries(*clouds: np.ndarray) -> np.ndarray:
+    chosen = [points[::4] for points in clouds]
+    return jax_ops.octree.pad_points(chosen, sum(map(len, chosen)))

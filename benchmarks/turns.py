@@ -12,6 +12,9 @@ def take(alone: bool) -> Iterator[None]:
     if not (path := os.environ.get("JAX_OPS_BENCHMARK_LOCK")):
         yield
         return
-    with open(path, "a") as file:
+    with open(f"{path}.queue", "a") as queue, open(path, "a") as file:
+        # Without the queue, new sharers would keep overtaking one that waits to be alone.
+        fcntl.flock(queue, fcntl.LOCK_EX)
         fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
         yield

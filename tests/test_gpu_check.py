@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 from benchmarks import suites
+from jax_ops._ffi import cards
 from support import ROOT
 from tools import gpu_check
 from tools.job_runner import Job, Run, Stage
@@ -31,7 +32,10 @@ def execute(stages, folder, seconds):
 def test_every_job_is_reported_whatever_the_others_do(tmp_path):
     first = [Job("hangs", HANGS), Job("fails", ["sh", "-c", "exit 3"]), Job("absent", ["no-such"])]
     second = [Job("works", ["sh", "-c", "echo $ANSWER"], {"ANSWER": "42"})]
-    stages = [Stage("first", first, share=2), Stage("second", second, share=1, quoted=True)]
+    stages = [
+        Stage("first", first, workers=2, share=2),
+        Stage("second", second, share=1, quoted=True),
+    ]
     assert not execute(stages, tmp_path, 9)
     failures = ["OUT OF TIME", "FAILED with status 3", "FAILED with status 127"]
     assert verdicts(tmp_path) == [*failures, "passed"]
@@ -88,6 +92,12 @@ def test_chosen_stages_go_by_worth_after_a_build_for_the_card(tmp_path, monkeypa
     assert "-DJAX_OPS_CUDA_ARCHITECTURES=75-real" in build.jobs[0].command
     assert (large.name, large.workers, memcheck.name) == ("large", 1, "memcheck")
     assert [job.name for job in large.jobs] == ["lsq"]
+
+
+def test_the_build_fails_if_the_card_would_get_plain_jax(monkeypatch):
+    monkeypatch.setattr(cards, "obstacle", lambda: "The driver is too old.")
+    with pytest.raises(SystemExit, match="too old"):
+        exec(gpu_check.STAGES["build"](HOST, []).jobs[-1].command[-1])
 
 
 @pytest.mark.parametrize("op", gpu_check.OPS)

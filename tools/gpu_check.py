@@ -26,6 +26,7 @@ OPS = sorted(
 )
 # The twin never reaches a kernel, and compiling it would take most of the time.
 KERNELS_ONLY = "not xla and not on_the_twin"
+_REFUSE_PLAIN_JAX = "import sys; from jax_ops._ffi import cards; sys.exit(cards.obstacle())"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,8 @@ def _build(host: Host, _: Sequence[str]) -> Stage:
         Job("compile", ["cmake", "--build", str(BUILD), "--parallel", str(_cores())]),
         # Beside the Python source, so that nothing is installed in the machine's environment.
         Job("install", ["cmake", "--install", str(BUILD), "--prefix", str(ROOT)]),
+        # Otherwise the later stages could pass on plain JAX.
+        host.job("load", [sys.executable, "-c", _REFUSE_PLAIN_JAX]),
     ]
     return Stage("build", jobs)
 
@@ -82,25 +85,30 @@ def _large(host: Host, ops: Sequence[str]) -> Stage:
     return Stage("large", jobs, host.workers(8), share=3)
 
 
-def _benchmark(host: Host, ops: Sequence[str]) -> Stage:
+def _benchmark(title: str, *roles: str) -> Callable[[Host, Sequence[str]], Stage]:
     command = [sys.executable, "-m", "benchmarks", "--suite=gpu", "--rounds=3"]
-    # Workloads start with their op's name, and those of the octree serve all its ops.
-    names = {"octree" if "conv" in op or "octree" in op else op.replace("_", "") for op in ops}
-    jobs = [
-        host.job(
-            f"{name}-{dtype}",
-            [*command, f"--json={LOGS}/{name}-{dtype}.json", f"--dtype={dtype}", name],
-            JAX_OPS_BENCHMARK_LOCK=str(BUILD / "benchmark.lock"),
-        )
-        for dtype in ("bfloat16", "float32")
-        for name in sorted(names)
-    ]
-    return Stage("benchmark", jobs, host.workers(10), share=6, quoted=True)
+    command += [f"--against={role}" for role in roles]
+
+    def stage(host: Host, ops: Sequence[str]) -> Stage:
+        # Workloads start with their op's name, and those of the octree serve all its ops.
+        names = {"octree" if "conv" in op or "octree" in op else op.replace("_", "") for op in ops}
+        jobs = [
+            host.job(
+                f"{name}-{dtype}",
+                [*command, f"--json={LOGS}/{title}-{name}-{dtype}.json", f"--dtype={dtype}", name],
+                JAX_OPS_BENCHMARK_LOCK=str(BUILD / "benchmark.lock"),
+            )
+            for dtype in ("bfloat16", "float32")
+            for name in sorted(names)
+        ]
+        return Stage(title, jobs, host.workers(10), share=4, quoted=True)
+
+    return stage
 
 
 def _contract(host: Host, ops: Sequence[str]) -> Stage:
     kinds = {
-        "values": (["-m", "numerics", "-k", KERNELS_ONLY], ""),
+        "values": (["-m", "numerics and not large", "-k", KERNELS_ONLY], ""),
         "others": (["-m", "not numerics and not large", "-k", KERNELS_ONLY], ""),
         # XLA would otherwise capture only longer programs in CUDA graphs.
         "graphs": (["-k", "runs_again"], "--xla_gpu_graph_min_graph_size=1"),
@@ -143,7 +151,9 @@ STAGES = {
     "build": _build,
     "self-check": _self_check,
     "large": _large,
-    "benchmark": _benchmark,
+    "benchmark": _benchmark("benchmark", "twin", "plain", "floor"),
+    # Apart, since one slow compilation keeps all the jobs of its stage from being timed.
+    "peers": _benchmark("peers", "peer", "compiled"),
     "contract": _contract,
     "memcheck": _sanitizer("memcheck"),
     "racecheck": _sanitizer("racecheck"),

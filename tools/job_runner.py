@@ -82,13 +82,9 @@ class Run:
                     self._save()
                     next_save = now + _SECONDS_BETWEEN_SAVES
                 time.sleep(0.05)
-                for process, (_, started) in list(running.items()):
+                for process in list(running):
                     if (status := process.poll()) is not None:
                         finish(process, f"FAILED with status {status}" if status else PASSED)
-                    elif waiting and stage.share and now - started > 2 * (deadline - now):
-                        # A job that may hang leaves a third of its time to those that wait.
-                        finish(process, OUT_OF_TIME)
-                        break
         finally:
             for process in list(running):
                 finish(process, OUT_OF_TIME)

@@ -44,9 +44,11 @@ def building(scan: str = "kinect_bottles", size: float = 1) -> Workload:
     return Workload(about, [ours], 12 * count, work, lambda: peers.using("ocnn", in_ocnn))
 
 
-def interpolation(dtype: str, channels: int) -> Workload:
+def interpolation(dtype: str, channels: int, size: float = 1) -> Workload:
     name, points = scans.load()
-    tree, queries = jax_ops.build_octree(points, DEPTH), scans.queries(points)
+    clouds = scans.resized(points, size)
+    tree = jax_ops.build_octree(clouds, DEPTH)
+    queries = scans.queries(*clouds)
 
     def op(x: jax.Array, tree: jax_ops.Octree, queries: jax.Array, **options: Any) -> jax.Array:
         return jax_ops.octree.interpolate(x, tree, DEPTH, points=queries, nonempty=True, **options)
@@ -56,7 +58,7 @@ def interpolation(dtype: str, channels: int) -> Workload:
 
     def in_ocnn(ocnn: Any) -> Peers:
         theirs, places = (
-            peers.ocnn_octree([points], DEPTH, on=peers.device()),
+            peers.ocnn_octree(clouds, DEPTH, on=peers.device()),
             peers.tensor(queries),
         )
         layer = ocnn.nn.OctreeInterp("linear", nempty=True)
@@ -78,3 +80,4 @@ NEIGHBOURS = {
     "octree-interpolate": lambda dtype: interpolation(dtype, 64),
 }
 SWEEP = {"octree-build": lambda dtype, size: building(size=size)}
+GPU = {"octree-interpolate": lambda dtype, size: interpolation(dtype, 64, 16 * size)}

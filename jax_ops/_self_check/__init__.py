@@ -15,8 +15,6 @@ from jax_ops._checks import Implementation
 from jax_ops._ffi import cards
 from jax_ops._ffi.backends import BACKENDS
 
-# Of the largest value. Plain JAX's own float32 sums are the larger part of the difference.
-_TOLERANCE = 1e-4
 _ROW = "{:<17}{:<10}{:<18}{:>9}{:>10}{:>11}{:>10}  {}"
 
 
@@ -26,6 +24,8 @@ class Trial:
     op: Callable[..., jax.Array]  # op(*parameters, *constants, implementation=...)
     parameters: Sequence[np.ndarray]
     constants: Sequence[Any] = ()
+    # Of the largest value. Plain JAX's own float32 sums are the larger part of the difference.
+    tolerance: float = 1e-4
 
 
 def trials() -> list[Trial]:
@@ -35,7 +35,7 @@ def trials() -> list[Trial]:
 
 def main() -> int:
     """Prints the table, and returns the exit status."""
-    print(f"jax_ops on jax {jax.__version__}: forward and backward under jit, in float32\n")
+    print(f"jax_ops on jax {jax.__version__}: forward and backward, in float32 unless named\n")
     if lines := cards.describe():
         print(*lines, sep="\n", end="\n\n")
     print(
@@ -59,12 +59,12 @@ def _devices() -> dict[str, jax.Device]:
 
 def _report(trial: Trial, platform: str, device: jax.Device) -> bool:
     runs = [prepare(trial, implementation, device) for implementation in ("auto", "xla")]
-    found, expected = (jax.device_get(run()) for run in runs)
+    found, expected = ([np.asarray(array, np.float32) for array in run()] for run in runs)
     # In turn, so that both meet the allocator in the same state.
     ours, plain = np.median([[_time(run) for run in runs] for _ in range(15)], axis=0)
     pairs = zip(found, expected, strict=True)
     error = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs])
-    passed = bool(error <= _TOLERANCE)
+    passed = bool(error <= trial.tolerance)
     is_native = platform in BACKENDS and not (platform == "cuda" and cards.obstacle())
     kernel = f"native, {BACKENDS[platform].name}" if is_native else "plain JAX"
     figures = (
@@ -83,8 +83,8 @@ def prepare(
 ) -> Callable[[], list[jax.Array]]:
     """A compiled function that gives the result and the gradients."""
     op = functools.partial(trial.op, implementation=implementation)
-    shape = jax.eval_shape(op, *trial.parameters, *trial.constants).shape
-    dy = np.random.default_rng(1).standard_normal(shape, np.float32)
+    y = jax.eval_shape(op, *trial.parameters, *trial.constants)
+    dy = np.random.default_rng(1).standard_normal(y.shape, np.float32).astype(y.dtype)
     arguments = jax.device_put((dy, trial.parameters, trial.constants), device)
 
     def step(dy: jax.Array, parameters: Any, constants: Any) -> list[jax.Array]:
