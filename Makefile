@@ -24,7 +24,7 @@ run: build $(VENV)/examples.stamp
 	$(BIN)/python -m examples.quickstart
 
 # For instance, `make example NAME=boxes`.
-example: build $(VENV)/examples.stamp
+example: build $(VENV)/$(if $(filter pretrained,$(NAME)),pretrained,examples).stamp
 	$(BIN)/python -m examples.$(or $(NAME),quickstart) $(ARGS)
 
 # Rebuilds what changed and tests one op, as in `make check OP=lsq`.
@@ -43,7 +43,7 @@ test: lint test-build $(if $(shell command -v nvcc),$(VENV)/gpu-compiler.stamp)
 test-all:
 	@JAX_OPS_EXHAUSTIVE=1 $(MAKE) --no-print-directory test
 
-lint: $(VENV)/dev.stamp
+lint: $(VENV)/dev.stamp $(VENV)/pretrained.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -133,6 +133,9 @@ $(VENV)/tools.stamp: pyproject.toml | $(VENV)/pyvenv.cfg
 
 $(VENV)/examples.stamp: $(VENV)/tools.stamp
 	$(call install,p["project"]["optional-dependencies"]["examples"])
+
+$(VENV)/pretrained.stamp: $(VENV)/examples.stamp
+	$(call install,p["project"]["optional-dependencies"]["onnx"] + p["project"]["optional-dependencies"]["pretrained"])
 
 $(VENV)/docs.stamp: $(VENV)/tools.stamp
 	$(call install,p["project"]["optional-dependencies"]["docs"])

@@ -4,7 +4,8 @@ from jax_ops import octree
 from jax_ops._dropout import dropout, dropout_mask, dropout_with_mask
 from jax_ops._ffi import export_checks
 from jax_ops._group_norm import group_norm_silu
-from jax_ops._lsq import lsq, lsq_init, lsq_quantize
+from jax_ops._lsq import lsq, lsq_quantize
+from jax_ops._lsq_grid import lsq_init
 from jax_ops._prroi import prroi_pool
 from jax_ops._resblock import resblock, resblock_params_from_torch
 from jax_ops._version import __version__ as __version__

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_ops import _ffi
 from jax_ops._checks import AnyArray, ArrayOrList, Checks, Implementation, wide_dtype
+from jax_ops._lsq_grid import Sharing, parse_range
 from jax_ops._xla_tricks import divide_exactly, straight_through
 
 Convention = Literal["lsq", "megengine", "torch"]
@@ -23,12 +24,15 @@ class _Options(_ffi.Options):
     qmin: int
     qmax: int
     axis: int | None
+    block_size: int | None
     convention: Convention
     codes: bool = False  # Whether the forward kernel gives the codes, as floats.
 
     def attributes(self) -> dict[str, int]:
         convention = CONVENTIONS.index(self.convention)
-        return {"qmin": self.qmin, "qmax": self.qmax, "convention": convention, "codes": self.codes}
+        limits = {"qmin": self.qmin, "qmax": self.qmax}
+        blocks = {} if self.block_size is None else {"block_size": self.block_size}
+        return limits | {"convention": convention, "codes": self.codes} | blocks
 
 
 def lsq(
@@ -39,6 +43,7 @@ def lsq(
     qmin: int,
     qmax: int,
     axis: int | None = None,
+    block_size: int | None = None,
     grad_scale: ArrayLike = 1.0,
     convention: Convention = "lsq",
     implementation: Implementation = "auto",
@@ -47,11 +52,13 @@ def lsq(
 
     Args:
         x: A floating-point array.
-        scale: The step: a scalar, or a vector of length `x.shape[axis]`.
+        scale: The step: a scalar, a vector of length `x.shape[axis]`, or one for each block.
         zero_point: The code of zero, likewise. None is 0.
         qmin: The lowest code.
         qmax: The highest code.
-        axis: The axis that vector parameters follow.
+        axis: The axis that vector parameters follow, or that is cut into blocks.
+        block_size: For parameters in each block of so many elements along `axis`. They have the
+            shape of `x`, but `ceil(x.shape[axis] / block_size)` on that axis.
         grad_scale: A scalar factor on the gradients of `scale` and `zero_point`.
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
@@ -64,8 +71,8 @@ def lsq(
         [-0.5, 0.5, 1.5]
     """
     check = Checks("lsq")
-    arrays, options = _parse(check, x, scale, zero_point, qmin, qmax, axis, convention)
-    options = dataclasses.replace(options, implementation=check.implementation(implementation))
+    arrays, sharing = _parse_arrays(check, x, scale, zero_point, axis, block_size)
+    options = _parse_options(check, sharing, qmin, qmax, convention, implementation)
     return _lsq(*arrays, check.scalar("grad_scale", grad_scale), options=options)
 
 
@@ -77,7 +84,9 @@ def lsq_quantize(
     qmin: int,
     qmax: int,
     axis: int | None = None,
+    block_size: int | None = None,
     convention: Convention = "lsq",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """The integer codes behind `lsq` with the same arguments.
 
@@ -86,12 +95,15 @@ def lsq_quantize(
 
     Args:
         x: A floating-point array.
-        scale: The step: a scalar, or a vector of length `x.shape[axis]`.
+        scale: The step: a scalar, a vector of length `x.shape[axis]`, or one for each block.
         zero_point: The code of zero, likewise. None is 0.
         qmin: The lowest code.
         qmax: The highest code.
-        axis: The axis that vector parameters follow.
+        axis: The axis that vector parameters follow, or that is cut into blocks.
+        block_size: For parameters in each block of so many elements along `axis`. They have the
+            shape of `x`, but `ceil(x.shape[axis] / block_size)` on that axis.
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
 
     Returns:
         Integers, in the shape of `x`.
@@ -101,86 +113,71 @@ def lsq_quantize(
         Array([-1,  1,  3], dtype=int8)
     """
     check = Checks("lsq_quantize")
-    arrays, options = _parse(check, x, scale, zero_point, qmin, qmax, axis, convention)
+    arrays, sharing = _parse_arrays(check, x, scale, zero_point, axis, block_size)
+    options = _parse_options(check, sharing, qmin, qmax, convention, implementation)
     return _lsq_quantize(*arrays, options=dataclasses.replace(options, codes=True))
 
 
-def lsq_init(x: ArrayLike, *, qmin: int, qmax: int, axis: int | None = None) -> jax.Array:
-    """A first step size for `x`: `2 * mean(|x|) / sqrt(qmax)`, and at least 1e-8.
-
-    Args:
-        x: A floating-point array.
-        qmin: The lowest code.
-        qmax: The highest code, at least 1.
-        axis: For a step at each index along it. None gives one step.
-
-    Returns:
-        A float32 scalar, or a vector of length `x.shape[axis]`.
-    """
-    check = Checks("lsq_init")
-    x = jnp.asarray(check.floats("x", x))
-    _, qmax = _parse_range(check, qmin, qmax)
-    check.integer("qmax", qmax, 1)
-    axis = None if axis is None else check.axis("axis", axis, x.shape)
-    others = [other for other in range(x.ndim) if other != axis]
-    count = max(math.prod(x.shape[other] for other in others), 1)
-    # Scaled before the sum, which could overflow.
-    terms = jnp.abs(x).astype(wide_dtype(x.dtype)) * (2 / (count * math.sqrt(qmax)))
-    return jnp.maximum(terms.sum(others), 1e-8).astype(jnp.float32)
-
-
-def _parse_range(check: Checks, qmin: Any, qmax: Any) -> tuple[int, int]:
-    qmin = check.integer("qmin", qmin, -(2**31), 2**32 - 2)
-    qmax = check.integer("qmax", qmax, -(2**31), 2**31 - 1 if qmin < 0 else 2**32 - 1)
-    if qmax <= qmin:
-        check.refuse("qmax", f"be above qmin = {qmin}", qmax)
-    return qmin, qmax
-
-
-def _parse(
-    check: Checks,
-    x: Any,
-    scale: Any,
-    zero_point: Any,
-    qmin: Any,
-    qmax: Any,
-    axis: Any,
-    convention: Any,
-) -> tuple[tuple[AnyArray, AnyArray, AnyArray | None], _Options]:
+def _parse_arrays(
+    check: Checks, x: Any, scale: Any, zero_point: Any, axis: Any, block_size: Any
+) -> tuple[tuple[AnyArray, AnyArray, AnyArray | None], Sharing]:
     x = check.floats("x", x)
-    axis = None if axis is None else check.axis("axis", axis, x.shape)
+    sharing = Sharing.parse(check, x.shape, axis, block_size)
 
     def parameter(name: str, value: Any) -> AnyArray:
         array = check.reals(name, value)
         if array.ndim and axis is None:
             check.refuse(name, "be a scalar when axis is None", f"shape {array.shape}")
         if array.ndim:
-            why = f"to follow axis {axis} of x {x.shape}, or be a scalar"
-            check.shape(name, array, x.shape[axis], why=why)
+            purpose = "to follow" if block_size is None else f"for blocks of {block_size} along"
+            why = f"{purpose} axis {sharing.axis} of x {x.shape}, or be a scalar"
+            check.shape(name, array, *sharing.steps, why=why)
         return array
 
     zero_point = None if zero_point is None else parameter("zero_point", zero_point)
-    convention = check.choice("convention", convention, CONVENTIONS)
-    options = _Options("auto", *_parse_range(check, qmin, qmax), axis, convention)
-    return (x, parameter("scale", scale), zero_point), options
+    return (x, parameter("scale", scale), zero_point), sharing
 
 
-def _align(
+def _parse_options(
+    check: Checks, sharing: Sharing, qmin: Any, qmax: Any, convention: Any, implementation: Any
+) -> _Options:
+    return _Options(
+        check.implementation(implementation),
+        *parse_range(check, qmin, qmax),
+        sharing.axis,
+        sharing.block_size,
+        check.choice("convention", convention, CONVENTIONS),
+    )
+
+
+def _arrange(
     x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, options: _Options
-) -> list[jax.Array]:
-    """Both parameters in the wide dtype, and in one shape that has the rank of `x`."""
-    pair = scale, jnp.zeros_like(scale, shape=()) if zero_point is None else zero_point
-    vector = jax.lax.broadcast_shapes(*(value.shape for value in pair))
-    shape = [n if vector and axis == options.axis else 1 for axis, n in enumerate(x.shape)]
-    wide = wide_dtype(x.dtype)
+) -> tuple[jax.Array, list[jax.Array], _Options]:
+    """Views of the arrays that a kernel takes, with the parameters in the wide dtype.
 
-    def aligned(value: jax.Array) -> jax.Array:
-        value = value.astype(wide)
-        if value.shape != vector:
-            value = _ffi.repeat(value, vector[0], options.implementation)
-        return value.reshape(shape)
+    As a rule, both parameters get one shape that broadcasts to that of `x`. Only if the last block
+    is short do the options keep their `block_size`. The arrays are then `(..., length, rest)` and
+    `(..., blocks, rest)`.
+    """
+    pair = [scale, jnp.zeros_like(scale, shape=()) if zero_point is None else zero_point]
+    if all(value.ndim == 0 for value in pair):
+        options = dataclasses.replace(options, axis=None, block_size=None)
+    sharing = Sharing(x.shape, options.axis, options.block_size)
 
-    return [aligned(value) for value in pair]
+    def for_each_step(value: jax.Array) -> jax.Array:
+        value = value.astype(wide_dtype(x.dtype))
+        if value.shape != sharing.steps:
+            for extent in reversed(sharing.steps):
+                value = _ffi.repeat(value, extent, options.implementation)
+        return value
+
+    pair = [for_each_step(value) for value in pair]
+    if options.axis is None or not sharing.has_short_block:
+        aligned = [sharing.align(value) for value in pair]
+        return sharing.group(x), aligned, dataclasses.replace(options, block_size=None)
+    kept, rest = options.axis + 1, math.prod(x.shape[options.axis + 1 :])
+    x, *pair = (array.reshape(*array.shape[:kept], rest) for array in (x, *pair))
+    return x, pair, options
 
 
 @_ffi.jit_op(keeps_sharding_of="all axes")
@@ -197,8 +194,10 @@ def _lsq(
         path = _ffi.batched_with(value, grad_scale, implementation=options.implementation)
         return straight_through(value, slope_of=grad_scale * path)
 
-    scale, zero_point = map(with_scaled_gradient, _align(x, scale, zero_point, options))
-    return (_plain if options.implementation == "xla" else _native)(x, scale, zero_point, options)
+    view, parameters, options = _arrange(x, scale, zero_point, options)
+    run = _twin if options.implementation == "xla" else _native
+    scale, zero_point = map(with_scaled_gradient, parameters)
+    return run(view, scale, zero_point, options).reshape(x.shape)
 
 
 @_ffi.jit_op(keeps_sharding_of="all axes")
@@ -212,8 +211,9 @@ def _lsq_quantize(
         if info.min <= options.qmin and options.qmax <= info.max
     )
     # From the kernel, since XLA's division on a GPU is approximate and could give other codes.
-    operands = x.astype(wide_dtype(x.dtype)), *_align(x, scale, zero_point, options)
-    (code,) = _forward(*jax.lax.stop_gradient(operands), options=options, split=x.ndim)
+    view, parameters, options = _arrange(x, scale, zero_point, options)
+    view, step, zero = jax.lax.stop_gradient([view, *parameters])
+    code = _native_forward(view.astype(step.dtype), step, zero, options)[0].reshape(x.shape)
     # Clipping again places NaN's 0, and mends limits that float32 cannot hold.
     limits = np.array([options.qmin, options.qmax], dtype)
     return jnp.clip(jnp.where(jnp.isnan(code), 0, code).astype(dtype), *limits)
@@ -269,7 +269,9 @@ def _plain_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[jax.Arra
     quantised = _quantise(x, scale, zero_point, options)
     shift = jnp.where(quantised.inside, dx.astype(scale.dtype), -scale * dzero_point)
     dy = shift + quantised.error * dscale
-    (y,) = _forward(*primals, options=dataclasses.replace(options, implementation="xla"))
+    (y,) = _BROADCASTING.forward(
+        *primals, options=dataclasses.replace(options, implementation="xla")
+    )
     return y, dy.astype(x.dtype)
 
 
@@ -283,30 +285,63 @@ def _plain_backward(
     return jnp.where(quantised.inside, dy, 0), sums
 
 
-# The kernels. Every axis of x may be sharded.
+def _twin(x: jax.Array, scale: jax.Array, zero_point: jax.Array, options: _Options) -> jax.Array:
+    if options.block_size is None:
+        return _plain(x, scale, zero_point, options)
+    blocks = Sharing(x.shape, x.ndim - 2, options.block_size)
+    unblocked = dataclasses.replace(options, block_size=None)
+    return _plain(x, blocks.spread(scale), blocks.spread(zero_point), unblocked)
 
-_forward = _ffi.Kernel(
-    "lsq_forward",
-    twin=lambda *arguments: (_plain(*arguments),),
-    results=lambda x, *_: [(x.shape, x.dtype)],
-)
-_backward = _ffi.Kernel(
-    "lsq_backward",
-    twin=_plain_backward,
-    results=lambda x, scale, *_: [(x.shape, x.dtype), ((*scale.shape, 2), scale.dtype)],
-)
+
+def _twin_backward(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array, dy: jax.Array, options: _Options
+) -> tuple[jax.Array, jax.Array]:
+    if options.block_size is None:
+        return _plain_backward(x, scale, zero_point, dy, options)
+    blocks = Sharing(x.shape, x.ndim - 2, options.block_size)
+    dx, terms = _plain_backward(x, blocks.spread(scale), blocks.spread(zero_point), dy, options)
+    of_pairs = dataclasses.replace(blocks, shape=terms.shape)
+    return dx, of_pairs.group(terms).sum(of_pairs.shared_axes)
+
+
+# The kernels.
+
+
+class _Kernels(NamedTuple):
+    forward: _ffi.Kernel
+    backward: _ffi.Kernel
+    whole_axes: int  # How many last axes may not be sharded.
+
+
+def _kernels(name: str, whole_axes: int) -> _Kernels:
+    forward = _ffi.Kernel(
+        f"{name}_forward",
+        twin=lambda *arguments: (_twin(*arguments),),
+        results=lambda x, *_: [(x.shape, x.dtype)],
+    )
+    backward = _ffi.Kernel(
+        f"{name}_backward",
+        twin=_twin_backward,
+        results=lambda x, scale, *_: [(x.shape, x.dtype), ((*scale.shape, 2), scale.dtype)],
+    )
+    return _Kernels(forward, backward, whole_axes)
+
+
+_BROADCASTING, _WITH_SHORT_BLOCK = _kernels("lsq", 0), _kernels("lsq_blocks", 2)
 
 
 def _native_forward(
     x: jax.Array, scale: jax.Array, zero_point: jax.Array, options: _Options
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    (y,) = _forward(x, scale, zero_point, options=options, split=x.ndim)
+    kernels = _BROADCASTING if options.block_size is None else _WITH_SHORT_BLOCK
+    (y,) = kernels.forward(x, scale, zero_point, options=options, split=x.ndim - kernels.whole_axes)
     return y, (x, scale, zero_point)
 
 
 def _native_backward(options: _Options, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
-    x, scale, zero_point = saved
-    dx, sums = _backward(x, scale, zero_point, dy, options=options, split=x.ndim)
+    x, scale, _ = saved
+    kernels = _BROADCASTING if options.block_size is None else _WITH_SHORT_BLOCK
+    dx, sums = kernels.backward(*saved, dy, options=options, split=x.ndim - kernels.whole_axes)
     return dx, sums[..., 0], -scale * sums[..., 1]
 
 

@@ -54,6 +54,11 @@ def _programs(rng):
         lambda x, w: blend(x, w.astype(np.float32), table(), implementation="auto"),
         [(rows, width), (rows // 2 + 1, taps)],
     )
+    along, block = axis or 0, size(256)
+    yield (
+        lambda x, step: jax_ops.lsq(x, step, qmin=-8, qmax=7, axis=along, block_size=block),
+        [shape, [-(-n // block) if index == along else n for index, n in enumerate(shape)]],
+    )
 
 
 def record():

@@ -77,6 +77,12 @@ def programs():
             values(8, 12, 8, 6),
             steps,
         ),
+        "lsq_short_last_block": (
+            functools.partial(lsq, axis=1, block_size=3),
+            values(8, 5, 6),
+            0.3 + values(8, 2, 6) / 9,
+            values(8, 2, 6),
+        ),
         "lsq_quantize": (
             lambda x, step: x * jax_ops.lsq_quantize(x, step, qmin=-4, qmax=3).astype(x.dtype),
             values(8, 6),
@@ -170,7 +176,14 @@ def nnx_layers():
         model = nnx.Sequential(nnx.Conv(4, 3, (3, 3), rngs=rngs), nnx.Linear(3, 2, rngs=rngs))
         return ours.quantize_model(model, **BITS)
 
+    def quantised_attention(rngs):
+        heads = nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs)
+        model = nnx.Sequential(ours.ResBlock(4, 4, epsilon=1e-5, num_groups=2, rngs=rngs), heads)
+        blocks = {"*.conv1": {"block_size": 3}, "*.out": {"block_size": 2}}
+        return ours.quantize_model(model, **BITS, kinds="all", overrides=blocks)
+
     return {
+        "quantize_model_of_all_kinds": (quantised_attention, IMAGES),
         "Dropout": (make(ours.Dropout, 0.3), IMAGES),
         "GroupNormSiLU": (make(ours.GroupNormSiLU, 4, 2), IMAGES),
         "ResBlock": (
@@ -199,6 +212,7 @@ def linen_layers():
         "ResBlock": (ours.ResBlock(6, 1e-5, 2), IMAGES, TIMES),
         "LSQ": (ours.LSQ(4, axis=-1, learn_zero_point=True), IMAGES),
         "QuantDense": (ours.QuantDense(3, **BITS), IMAGES),
+        "QuantDense_in_blocks": (ours.QuantDense(3, **BITS, block_size=3), IMAGES),
         "QuantConv": (ours.QuantConv(3, (3, 3), **BITS), IMAGES),
         "OctreeConv": (ours.OctreeConv(3, use_bias=True), *ON_TREE),
         "OctreeDeconv": (ours.OctreeDeconv(6, groups=2), *ON_TREE),

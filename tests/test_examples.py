@@ -1,5 +1,6 @@
 """Each example runs, reaches its result and draws it."""
 
+import importlib
 import os
 import re
 
@@ -44,6 +45,33 @@ def test_four_bits_are_within_a_point_of_float_and_export_exactly(run, tmp_path)
     assert baseline > 97 and trained > baseline - 1 and exported == trained
     with np.load(tmp_path / "new" / "picture_4_bits.npz") as arrays:
         assert set(np.unique(arrays["head.codes"])) <= set(range(-8, 8))
+
+
+def run_pretrained(run, model, module):
+    pytest.importorskip("jax2onnx", reason="the extra onnx is not installed")
+    hub = pytest.importorskip("huggingface_hub", reason="the extra pretrained is not installed")
+    task = importlib.import_module(f"examples.pretrained.{module}")
+    try:
+        hub.hf_hub_download(task.REPOSITORY, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"cannot download {task.REPOSITORY}: {type(error).__name__}")
+    output = run("pretrained", "--model", model, "--small", "--steps", "3")
+    assert "100.0% of the weights are quantised" in output
+    return output, *numbers(r"^(?:float32|\d bits, \S+) +(\S+)$", output)
+
+
+def test_resnet18_keeps_its_logits_at_8_bits_and_runs_on_integers(run):
+    output, _, at_8_bits, *_ = run_pretrained(run, "resnet18", "resnet")
+    ((size, convolutions, error, against_jax),) = numbers(
+        r"^8_bits +(\S+) MB +(\d+) +\d+ ms +(\S+) +(\S+)", output
+    )
+    assert at_8_bits < 0.17 and error < 0.2 and against_jax < 0.12
+    assert size < 13 and convolutions == 20
+
+
+def test_distilgpt2_keeps_its_perplexity(run):
+    _, exact, at_8_bits, at_4_bits, _ = run_pretrained(run, "distilgpt2", "gpt2")
+    assert exact < 150 and at_8_bits < 1.03 * exact and at_4_bits < 1.2 * exact
 
 
 def test_the_diffusion_blocks_train_as_plain_flaxs_do(run):

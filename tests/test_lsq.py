@@ -13,6 +13,7 @@ from support import (
     WIDE_STORE,
     assert_close,
     assert_equal,
+    compile_as_users_do,
     f64,
     load,
     normal,
@@ -71,6 +72,54 @@ def make_case(shape, axis=None, convention="lsq", vectors=(True, True), grad_sca
     return Case(op, make, functools.partial(reference, **options), (0, 1, 2), kernels, len(shape))
 
 
+def blocks_reference(x, scale, zero_point, *, axis, block_size, **options):
+    """With a step for each element, taken from its block."""
+    owners = np.arange(x.shape[axis]) // block_size
+
+    def each(p):
+        return (p.take(owners, axis) if p.ndim else np.broadcast_to(p, x.shape)).ravel()
+
+    def total(terms, like):
+        if not like.ndim:
+            return terms.sum()
+        sums = np.zeros(like.shape)
+        np.add.at(np.moveaxis(sums, axis, 0), owners, np.moveaxis(terms.reshape(x.shape), axis, 0))
+        return sums
+
+    y, flat_vjp = reference(x.ravel(), each(scale), each(zero_point), axis=0, **options)
+
+    def vjp(dy):
+        dx, dscale, dzero_point = flat_vjp(dy.ravel())
+        return dx.reshape(x.shape), total(dscale, scale), total(dzero_point, zero_point)
+
+    return y.reshape(x.shape), vjp
+
+
+def make_blocks(shape, axis, block_size, convention="lsq", vectors=(True, True)):
+    options = {"qmin": -4, "qmax": 3, "axis": axis, "convention": convention}
+    options["block_size"] = block_size
+
+    def make(rng, dtype):
+        steps = [-(-n // block_size) if i == axis else n for i, n in enumerate(shape)]
+        shapes = [steps if vector else () for vector in vectors]
+        parameters = [rng.uniform(0.2, 0.5, shapes[0]), rng.uniform(-1.5, 1.5, shapes[1])]
+        if np.prod(shape) > 10**7:  # As in make_case.
+            parameters[0] = 2 ** np.round(np.log2(parameters[0]))
+        return normal(rng, shape, dtype), *(np.asarray(p, wide(dtype)) for p in parameters)
+
+    is_short = any(vectors) and shape[axis] > block_size and shape[axis] % block_size
+    name = "lsq_blocks" if is_short else "lsq"
+    op, brute_force = (functools.partial(f, **options) for f in (lsq, blocks_reference))
+    return Case(op, make, brute_force, (0, 1, 2), (f"{name}_forward", f"{name}_backward"), axis)
+
+
+def make_block_layout(length):
+    def make(rng, i, j):
+        return make_blocks((i, j, length), 2, 3).make(rng, np.dtype(np.float32))
+
+    return Layout(make_blocks((1, 1, length), 2, 3).op, make, "ij.,ij.,ij.->ij.", 2)
+
+
 def make_layout(axes, axis):
     data = axes.split(",")[0]
 
@@ -91,6 +140,7 @@ class TestContract(Contract):
     cases = {
         "per-tensor": make_case((4, 5, 22), grad_scale=True),
         "per-channel": make_case((8, 6, 7), 1, "torch"),
+        "short-last-block": make_blocks((8, 11, 5), 1, 4),
     }
     edges = {
         "scalar": make_case(()),
@@ -110,16 +160,27 @@ class TestContract(Contract):
         "aligned-columns": make_case((1203, 24), 1, "megengine"),
         "scalar-step": make_case((11, 17), 1, vectors=(False, True)),
         "scalar-zero-point": make_case((11, 17), 1, "megengine", vectors=(True, False)),
+        "blocks-in-rows": make_blocks((301, 96), 1, 32),
+        "blocks-in-columns": make_blocks((18, 4133), 0, 6, "torch"),
+        "short-blocks-in-rows": make_blocks((37, 203), 1, 24, "megengine"),
+        "short-blocks-in-columns": make_blocks((3, 70, 40), 1, 32, vectors=(True, False)),
+        "long-blocks": make_blocks((2, 2605), 1, 1000, vectors=(False, True)),
+        "one-block": make_blocks((5, 3), 0, 8),
+        "empty-blocks": make_blocks((7, 0), 0, 2),
     }
     layouts = {
         "per-tensor": make_layout("j.i,,", None),
         "sharded-step": make_layout("ij.,j,j", 1),
         "replicated-step": make_layout(".ij,,", 0),
+        "blocks": make_block_layout(6),
+        "short-last-block": make_block_layout(7),
     }
     larges = {
         "per-tensor": make_case((64, 56, 56, 129)),
         "first-axis": make_case((4099, 4097), 0),
         "last-axis": make_case((8191, 2048), 1),
+        "blocks": make_blocks((4096, 4096), 1, 64),
+        "short-last-block": make_blocks((4099, 4096), 0, 128),
     }
 
 
@@ -176,12 +237,13 @@ def test_division_stays_true_for_a_constant_step_under_vmap(implementation):
 
 @pytest.mark.numerics
 @pytest.mark.parametrize("axis", [0, 1])
-def test_the_quotient_has_the_bits_of_a_division_at_every_magnitude(axis, rng):
+@pytest.mark.parametrize("count", [1024, pytest.param(2**18, marks=pytest.mark.large)])
+def test_the_quotient_has_the_bits_of_a_division_at_every_magnitude(axis, count, rng):
     """A range of 2^30 rounds nothing off a quotient above 2^23, so the codes show all its bits."""
     scale = np.float32(rng.uniform(1, 2, 64) * 2.0 ** np.linspace(-95, 95, 64).round())
     scale[::5] = np.nextafter(2 ** np.ceil(np.log2(scale[::5])), 0)  # Hardest for a reciprocal.
-    ratios = rng.uniform(-(2**29), 2**29, (64, 1024))
-    ratios[:, ::2] = rng.integers(-200, 200, (64, 512)) + 0.5
+    ratios = rng.uniform(-(2**29), 2**29, (64, count))
+    ratios[:, ::2] = rng.integers(-200, 200, (64, count // 2)) + 0.5
     ratios[:, :2] = 0
     x, steps = np.float32(ratios * scale[:, None]), scale[:, None]
     y = lsq(x.T if axis else x, scale, qmin=-(2**30), qmax=2**30, axis=axis)
@@ -299,15 +361,22 @@ def test_codes_reproduce_the_output(convention, rng):
     assert_equal((codes - zero_point) * scale, lsq(x, scale, zero_point, **options))
 
 
-def test_first_step(rng, dtype):
-    x = normal(rng, (300, 4, 7), dtype)
-    step = lsq_init(x, qmin=-8, qmax=7)
-    assert step.dtype == np.float32
-    assert_close(step, 2 * np.abs(f64(x)).mean() / np.sqrt(7))
-    assert_close(lsq_init(x, qmin=0, qmax=3, axis=-2), 2 * np.abs(f64(x)).mean((0, 2)) / np.sqrt(3))
-    assert_close(lsq_init(np.full(1000, 1e37, np.float32), qmin=0, qmax=4), 1e37)
-    for nothing in (np.zeros_like(x), x[:0]):
-        assert lsq_init(nothing, qmin=0, qmax=3) == np.float32(1e-8)
+@pytest.mark.parametrize("length", [6, 7])
+def test_codes_in_blocks(length, implementation, rng):
+    x, scale, zero_point = make_blocks((length, 5), 0, 3).make(rng, np.dtype(np.float32))
+    options = {"qmin": -4, "qmax": 3, "axis": 0, "block_size": 3, "implementation": implementation}
+    owners = np.arange(length) // 3
+    expected = np.rint(x / scale[owners] + zero_point[owners]).clip(-4, 3)
+    assert_equal(lsq_quantize(x, scale, zero_point, **options), expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("length", [512, 500])
+def test_blocks_make_no_copy_of_x(axis, length, rng):
+    case = make_blocks((length, length), axis, 64)
+    inputs, _ = case.sample(rng)
+    lowered = jax.jit(case.with_gradients(case.function("ffi"))).lower(*inputs)
+    assert compile_as_users_do(lowered).memory_analysis().temp_size_in_bytes < inputs[0].nbytes / 2
 
 
 @pytest.mark.parametrize(
@@ -320,6 +389,13 @@ def test_first_step(rng, dtype):
         ({"scale": [[1], [1, 2]]}, TypeError, "scale must be an array, got a ragged list"),
         ({"zero_point": 1j}, TypeError, "zero_point must have a floating.*got complex128"),
         ({"axis": 2}, ValueError, r"axis must be an axis of shape \(2, 3\), got 2"),
+        ({"block_size": 2}, ValueError, "axis must be given with block_size"),
+        ({"block_size": 0, "axis": 1}, ValueError, "block_size must be at least 1, got 0"),
+        (
+            {"block_size": 2, "axis": 1, "scale": [1, 2]},
+            ValueError,
+            r"scale must .*\(2, 2\) for blocks",
+        ),
         ({"qmin": 7}, ValueError, "qmax must be above qmin = 7, got 7"),
         ({"qmax": 7.0}, TypeError, "qmax must be a static int, got 7.0"),
         ({"qmax": 2**31}, ValueError, "qmax must be from .* to 2147483647, got 2147483648"),

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jax_ops
+import jax_ops.nnx
 from contract import from_every_contract
 from support import assert_close, kernel_calls, run_function, run_python
 
@@ -49,6 +50,10 @@ def train_as_one_of_two(port, rank, path):
         results = train(jax.make_mesh((jax.device_count(),), ("data",), axis_types=(kind,)))
         shards += [[[(s.index, np.asarray(s.data)) for s in x.addressable_shards] for x in results]]
     pathlib.Path(path).write_bytes(pickle.dumps(shards))
+    # Each process calibrates on a batch of its own, and both must get the step of the two.
+    layer = jax_ops.nnx.LSQ(8)
+    jax_ops.nnx.calibrate(layer, [np.float32([1, 127 * (1 + rank)])])
+    assert layer.step == 2
 
 
 def test_a_data_parallel_step_in_two_processes_matches_one(tmp_path):

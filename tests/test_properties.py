@@ -50,6 +50,8 @@ def lsq_cases(draw):
     axis = draw(st.none() | st.integers(0, len(shape) - 1))
     convention = draw(st.sampled_from(test_lsq.CONVENTIONS))
     vectors = draw(st.tuples(st.booleans(), st.booleans()))
+    if axis is not None and draw(st.booleans()):
+        return test_lsq.make_blocks(shape, axis, draw(st.integers(1, 40)), convention, vectors)
     return test_lsq.make_case(shape, axis, convention, vectors, draw(st.booleans()))
 
 

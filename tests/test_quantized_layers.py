@@ -1,5 +1,7 @@
 """How the LSQ layer keeps its step, and the way from a float model to integers."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,7 +22,7 @@ KEY = jax.random.key(0)
 
 
 def test_the_first_training_batch_sets_the_step(rng):
-    layer, x = LSQ(4), normal(rng, (6, 5))
+    layer, x = LSQ(4, init="lsq"), normal(rng, (6, 5))
     layer.eval()
     evaluated = call(layer, x)
     call(layer, 9 * x)
@@ -32,7 +34,7 @@ def test_the_first_training_batch_sets_the_step(rng):
 
 
 def test_in_linen_neither_init_nor_evaluation_sets_the_step(rng):
-    layer, x = linen.LSQ(4, signed=False), normal(rng, (6, 5))
+    layer, x = linen.LSQ(4, signed=False, init="lsq"), normal(rng, (6, 5))
     variables = layer.init(KEY, 9 * x)
     evaluated = layer.apply(variables, x)
     for batch in (x, 9 * x):
@@ -41,20 +43,57 @@ def test_in_linen_neither_init_nor_evaluation_sets_the_step(rng):
     assert_equal(layer.apply(variables, x), evaluated)
 
 
-def test_values_that_are_not_finite_do_not_spoil_the_step():
-    layer = LSQ(2)
-    assert_equal(layer(np.float32([np.nan, np.inf, -3, 5])), [np.nan, 4, -4, 4])
+@pytest.mark.parametrize(
+    ("init", "expected"), [("lsq", [4, -4, 4]), ("minmax", [5, -5, 5]), ("mse", [4, -4, 4])]
+)
+def test_values_that_are_not_finite_do_not_spoil_the_step(init, expected):
+    y = LSQ(2, init=init)(np.float32([np.nan, np.inf, -3, 5]))
+    np.testing.assert_allclose(y, [np.nan, *expected], rtol=0.01)
 
 
-def test_members_of_a_named_vmap_share_the_step(rng):
-    layer, whole, x = LSQ(4, axis_name="batch"), LSQ(4), normal(rng, (3, 7))
-    y = nnx.vmap(lambda layer, x: layer(x), in_axes=(None, 0), axis_name="batch")(layer, x)
-    assert_close(y, whole(x))
+@pytest.mark.parametrize("init", ["lsq", "minmax", "mse"])
+def test_members_of_a_named_vmap_and_shards_share_the_step(init, rng):
+    make, x = functools.partial(LSQ, 3, learn_zero_point=True, init=init), normal(rng, (4, 70))
+    mapped = nnx.vmap(lambda layer, x: layer(x), in_axes=(None, 0), axis_name="batch")
+    expected = make()(x)
+    assert_close(mapped(make(axis_name="batch"), x), expected)
+    specs = {"in_specs": (jax.P(), jax.P("a")), "out_specs": jax.P("a")}
+    sharded = nnx.shard_map(lambda layer, x: layer(x), mesh=mesh_of("Auto"), **specs)
+    assert_close(nnx.jit(sharded)(make(), x), expected)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_default_zero_point_follows_the_range(bits, rng):
+    layer, x = LSQ(bits, signed=False, learn_zero_point=True), jax.nn.gelu(2 * normal(rng, 4000))
+    y = layer(x)
+    assert layer.initial_zero_point[...] <= 2**bits / 16 and len(np.unique(y)) > 2**bits * 0.6
+    assert np.linalg.norm(y - x) < np.linalg.norm(x) * 2.5 / 2**bits
+
+
+def test_blocks_are_the_same_in_linen_and_nnx(rng):
+    x, options = normal(rng, (3, 10)), {"weight_bits": 3, "block_size": 4, "init": "minmax"}
+    ours, theirs = QuantLinear(10, 5, **options, rngs=nnx.Rngs(0)), linen.QuantDense(5, **options)
+    variables = theirs.init(KEY, x)
+    assert variables["params"]["weight_quantizer"]["scale"].shape == (3, 5)
+    variables["params"]["kernel"] = kernel = np.asarray(ours.kernel[...])
+    blocks = np.split(kernel, [4, 8])
+    steps = [np.maximum(block.max(0) / 3, block.min(0) / -4) for block in blocks]
+    expected = x @ np.concatenate([np.rint(b / s) * s for b, s in zip(blocks, steps, strict=True)])
+    assert_close(call(ours, x), expected)
+    assert_close(theirs.clone().apply(variables, x), expected)
+
+
+def test_a_layer_that_a_release_pickled_keeps_the_papers_rule(rng):
+    old, x = QuantLinear(4, 3, weight_bits=4, input_bits=4, rngs=nnx.Rngs(0)), normal(rng, (5, 4))
+    for _, module in nnx.iter_modules(old):
+        del module.block_size, module.init_method
+    expected = QuantLinear(4, 3, weight_bits=4, input_bits=4, init="lsq", rngs=nnx.Rngs(0))(x)
+    assert_equal(old(x), expected)
 
 
 @pytest.mark.parametrize(("signed", "lowest", "middle"), [(True, -8, 0), (False, 0, 8)])
 def test_the_zero_point_starts_where_the_data_needs_it(signed, lowest, middle):
-    layer = LSQ(4, signed=signed, axis=0, num_features=2, learn_zero_point=True)
+    layer = LSQ(4, signed=signed, axis=0, num_features=2, learn_zero_point=True, init="lsq")
     layer(np.float32([[0, 2], [-1, 1]]))
     assert_equal(layer.initial_zero_point[...], [lowest, middle])
     assert_close(layer.step, 2 / np.sqrt([15, 7]))
@@ -97,7 +136,7 @@ def test_a_kernel_sharded_along_its_channels(rng):
 
 
 def test_a_model_cast_to_half_precision_keeps_its_step(rng):
-    layer, x = LSQ(2), jnp.bfloat16([-3, 1])
+    layer, x = LSQ(2, init="lsq"), jnp.bfloat16([-3, 1])
     layer(x)
     nnx.update(layer, jax.tree.map(jnp.bfloat16, nnx.state(layer)))
     assert_equal(call(layer, 3 * x), [-8, 4])
@@ -215,6 +254,12 @@ class Custom(nnx.Linear):
         (lambda: LSQ(1), "LSQ: bits must be from 2 to 24, got 1"),
         (lambda: LSQ(4, axis=0), "LSQ: num_features must be given exactly when axis is"),
         (lambda: LSQ(4, axis=0, num_features=2)(np.ones(3)), "LSQ: x must have 2 features"),
+        (lambda: LSQ(4, init="max"), "LSQ: init must be one of 'auto', 'lsq'"),
+        (lambda: LSQ(4, block_size=2), "LSQ: axis must be given with block_size"),
+        (lambda: LSQ(4, axis=0, num_features=6, block_size=2),
+         "LSQ: num_features must be the input's shape"),
+        (lambda: LSQ(4, axis=0, num_features=(6, 2), block_size=2)(np.ones((6, 3))),
+         r"LSQ: x must make \(3, 2\) blocks"),
         (lambda: LSQ(4)(np.ones(3, int)), "LSQ: x must have dtype float32"),
         (lambda: quantize_model(LSQ(4), weight_bits=4), "quantize_model: model must have a Linear"),
         (lambda: quantize_model({}, weight_bits=4), "quantize_model: model must be an nnx.Module"),

@@ -69,3 +69,28 @@ def test_a_bad_entry_is_named_and_changes_nothing(changes, message):
     with pytest.raises((ValueError, TypeError), match=f"^load_torch_state: .*{message}"):
         load_torch_state(block := block_for(data), entries)
     jax.tree.map(assert_equal, nnx.state(block), nnx.state(block_for(data)))
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(3, 3, rngs=rngs)
+        self.same = self.embed
+        self.key, self.value = (nnx.Linear(3, 2, use_bias=False, rngs=rngs) for _ in "kv")
+
+
+def test_a_transform_renames_splits_and_drops_and_an_embedding_keeps_its_layout():
+    def transform(name, array):
+        if name == "both":
+            return dict(zip(("key.weight", "value.weight"), np.split(array, 2), strict=True))
+        return {} if name == "mask" else {"embed.weight": array}
+
+    model, values = Tied(), np.arange(12, dtype=np.float32).reshape(4, 3)
+    state = {"net.table": values[:3], "net.both": values, "net.mask": np.ones(2, bool), "other": 0}
+    load_torch_state(model, state, "net", transform=transform)
+    np.testing.assert_array_equal(model.same.embedding[...], values[:3])
+    np.testing.assert_array_equal(model.value.kernel[...], values[2:].T)
+    with pytest.raises(ValueError, match=r"must give 'embed.weight' once, got it for 'a' and 'b'"):
+        load_torch_state(model, {"a": values, "b": values}, transform=transform)
+    with pytest.raises(TypeError, match="transform's result must be a mapping, got ndarray"):
+        load_torch_state(model, state, transform=lambda name, array: array)

@@ -45,6 +45,24 @@ def _by_hand_backward(saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
 _by_hand.defvjp(lambda x, scale: (_by_hand(x, scale), (x, scale)), _by_hand_backward)
 
 
+def in_blocks(dtype: str, shape: tuple[int, int], axis: int, block_size: int) -> Workload:
+    """The rivals reshape x, which needs whole blocks."""
+    x = normal(0, shape, dtype)
+    grid: Any = {"qmin": LOW, "qmax": HIGH, "axis": axis, "block_size": block_size}
+    scale = jax_ops.lsq_init(x, **grid)
+    grouped = *shape[:axis], -1, block_size, *shape[axis + 1 :]
+
+    def reshaping(function: Any) -> Any:
+        return lambda x, scale: function(
+            x.reshape(grouped), jnp.expand_dims(scale, axis + 1)
+        ).reshape(shape)
+
+    plain = {"stop_gradient": reshaping(_straight_through), "custom_vjp": reshaping(_by_hand)}
+    op = functools.partial(jax_ops.lsq, **grid)
+    steps = training_steps(op, {} if shape[axis] % block_size else plain, (x, scale))
+    return memory_bound(f"x {shape}, 4 bits, blocks of {block_size} along axis {axis}", steps)
+
+
 def workload(dtype: str, shape: tuple[int, ...], axis: int | None) -> Workload:
     x = normal(0, shape, dtype)
     scale = jax_ops.lsq_init(x, qmin=LOW, qmax=HIGH, axis=axis)
@@ -107,9 +125,21 @@ NEIGHBOURS = {
     "lsq-nchw": lambda dtype: workload(dtype, (64, 96, 28, 28), 1),
     "lsq-nchw-7": lambda dtype: workload(dtype, (128, 512, 7, 7), 1),
     "lsq-short-rows": lambda dtype: workload(dtype, (65536, 3, 3), 0),
+    **{
+        f"lsq-blocks-{size}-axis-{axis}": functools.partial(
+            in_blocks, shape=(2048, 4096), axis=axis, block_size=size
+        )
+        for size in (32, 64, 128)
+        for axis in (0, 1)
+    },
+    "lsq-blocks-short-axis-0": lambda dtype: in_blocks(dtype, (2000, 4096), 0, 64),
+    "lsq-blocks-short-axis-1": lambda dtype: in_blocks(dtype, (2048, 4001), 1, 64),
 }
 SWEEP = {"lsq": lambda dtype, size: workload(dtype, (scaled(100352, size), 64), None)}
 GPU = {
     "lsq-activations": functools.partial(_for_a_gpu, shape=(320, 56, 56, 64), axis=None),
     "lsq-weights": functools.partial(_for_a_gpu, shape=(4096, 14336), axis=1),
+    "lsq-blocks": lambda dtype, size: counting_passes(
+        in_blocks(dtype, (scaled(14336, size), 4096), 1, 64), (1, 1), (3, 2)
+    ),
 }

@@ -10,12 +10,11 @@
 #include "common/cpu/streaming.h"
 #include "common/cpu/workers.h"
 #include "common/registry.h"
-#include "lsq/quantiser.h"
+#include "lsq/cpu_blocks.h"
+#include "lsq/cpu_stretch.h"
 
 namespace jax_ops::lsq {
 namespace {
-
-constexpr double kElementCost = 0.4;  // Nanoseconds.
 
 template <typename T, Convention kConvention, bool kBackward>
 class Pass {
@@ -25,15 +24,14 @@ class Pass {
 
   void Run() {
     const Problem& p = problem_;
-    if (const int64_t size = p.members.size() * p.outer * p.channels * p.inner) {
-      // Stretches that ended within vectors would mix both kinds of store in one cache line.
-      const int64_t stretch = p.HasLongRuns() ? p.inner : p.channels * p.inner;
-      const bool suits =
-          stretch % kLanes<A> == 0 || stretch == size || (!p.HasLongRuns() && stretch < kNarrowest);
-      stream_ = suits && OutgrowsCache(size * sizeof(T));
-      p.HasLongRuns() ? ByRuns() : ByColumns();
-    }
-    std::copy(totals_.begin(), totals_.end(), static_cast<A*>(p.sums));
+    const int64_t size = p.members.size() * p.outer * p.channels * p.inner;
+    // Stretches that ended within vectors would mix both kinds of store in one cache line.
+    const int64_t stretch = p.HasLongRuns() ? p.inner : p.channels * p.inner;
+    const bool suits =
+        stretch % kLanes<A> == 0 || stretch == size || (!p.HasLongRuns() && stretch < kNarrowest);
+    stream_ = suits && OutgrowsCache(size * sizeof(T));
+    p.HasLongRuns() ? ByRuns() : ByColumns();
+    if constexpr (kBackward) WriteTotals();
   }
 
  private:
@@ -42,27 +40,10 @@ class Pass {
 
   static constexpr int64_t kNarrowest = 256;  // Narrower rows are joined.
 
-  // A contiguous stretch of x, and of what goes with it.
-  struct Stretch {
-    Quantiser<kConvention, V> quantiser;
-    const T *x, *dy;
-    Output<T> out;
+  using Elements = Stretch<T, kConvention, kBackward>;
 
-    JAX_OPS_INLINE void Step(int64_t at, auto lanes, V scale, V zero_point, V& scale_sum,
-                             V& zero_point_sum) const {
-      const V cotangent = kBackward ? LoadInOrder(dy + at, lanes) : V{};
-      const Terms<V> terms = quantiser(LoadInOrder(x + at, lanes), scale, zero_point, cotangent);
-      out.Put(at, kBackward ? terms.dx : terms.y, lanes);
-      scale_sum += KeepLanes(terms.scale_term, lanes);  // Spare lanes hold 0 / 0 if scale is 0.
-      zero_point_sum += terms.zero_point_term;
-    }
-  };
-
-  Stretch StretchAt(const Offsets<kBuffers>& member, int64_t element) const {
-    return {{Splat(A(problem_.low)), Splat(A(problem_.high)), problem_.codes},
-            static_cast<const T*>(problem_.x) + member[kX] + element,
-            static_cast<const T*>(problem_.dy) + member[kDy] + element,
-            {static_cast<T*>(problem_.out) + member[kOut] + element, stream_}};
+  Elements StretchAt(const Offsets<kBuffers>& member, int64_t element) const {
+    return {problem_, member, element, stream_};
   }
 
   int64_t Place(Buffer buffer, const Offsets<kBuffers>& member, int64_t channel) const {
@@ -77,6 +58,17 @@ class Pass {
   void AddToTotals(int64_t place, double scale_sum, double zero_point_sum) {
     totals_[place] += scale_sum;
     totals_[place + 1] += zero_point_sum;
+  }
+
+  // Only this problem's own, since another may have written the sums between them.
+  void WriteTotals() const {
+    for (int64_t index = 0; index < problem_.members.size(); ++index) {
+      const auto member = problem_.members[index];
+      for (int64_t channel = 0; channel < problem_.channels; ++channel) {
+        const int64_t place = Place(kSums, member, channel);
+        std::copy_n(&totals_[place], 2, static_cast<A*>(problem_.sums) + place);
+      }
+    }
   }
 
   // Vectorises along `inner`, where the parameters stay the same.
@@ -103,7 +95,7 @@ class Pass {
           if (++channel == p.channels) channel = 0;
           if (++run == runs_in_member) run = 0, member = p.members[++index];
         }
-        const Stretch stretch = StretchAt(member, run * p.inner + start);
+        const Elements stretch = StretchAt(member, run * p.inner + start);
         const V scale = Splat(Scale(member, channel));
         const V zero_point = Splat(ZeroPoint(member, channel));
         V scale_sum = {}, zero_point_sum = {};
@@ -193,7 +185,8 @@ class Pass {
   }
 
   template <int kRows>
-  static void AddRows(const Stretch rows, int64_t width, int64_t columns, const A* table, A* sums) {
+  static void AddRows(const Elements rows, int64_t width, int64_t columns, const A* table,
+                      A* sums) {
     ForVectors<A>(columns, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
       const int64_t first = 2 * at, second = first + kLanes<A>;
       V scale_sum = kBackward ? Load(sums + first) : V{};
@@ -217,15 +210,24 @@ class Pass {
 };
 
 template <bool kBackward>
-void Run(Call& call, Workers& workers) {
-  const Problem problem = Parse(call, kBackward);
-  Specialise(problem, [&]<typename T, Convention kConvention>() {
-    Pass<T, kConvention, kBackward>(problem, workers).Run();
+void Solve(const Problem& p, Workers& workers) {
+  Specialise(p, [&]<typename T, Convention kConvention>() {
+    if (p.has_spare_sums) std::fill_n(static_cast<Wide<T>*>(p.sums), p.sums_size, 0);
+    if (p.members.size() * p.outer * p.channels * p.inner == 0) return;
+    if (BlockPass<T, kConvention, kBackward>(p, workers).TryRun()) return;
+    Pass<T, kConvention, kBackward>(p, workers).Run();
   });
 }
 
-const Registration<Workers> forward("lsq_forward", Run<false>);
-const Registration<Workers> backward("lsq_backward", Run<true>);
+template <Parser kParse, bool kBackward>
+void Run(Call& call, Workers& workers) {
+  for (const Problem& problem : kParse(call, kBackward)) Solve<kBackward>(problem, workers);
+}
+
+const Registration<Workers> forward("lsq_forward", Run<Parse, false>);
+const Registration<Workers> backward("lsq_backward", Run<Parse, true>);
+const Registration<Workers> blocks_forward("lsq_blocks_forward", Run<ParseBlocks, false>);
+const Registration<Workers> blocks_backward("lsq_blocks_backward", Run<ParseBlocks, true>);
 
 }  // namespace
 }  // namespace jax_ops::lsq

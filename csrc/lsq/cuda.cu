@@ -170,7 +170,8 @@ void WithPath(const Problem& p, int64_t unit, int64_t stride, Body&& body) {
   if constexpr (!std::is_same_v<T, double>) {
     // Threads look a few strides beyond the end.
     const bool fits = p.outer * p.channels * p.inner + 8 * stride <= UINT32_MAX;
-    if (fits && unit % kPacket<T> == 0 && IsAligned(p.x) && IsAligned(p.dy) && IsAligned(p.out)) {
+    if (fits && std::gcd(unit, p.member_unit) % kPacket<T> == 0 && IsAligned(p.x) &&
+        IsAligned(p.dy) && IsAligned(p.out)) {
       return body.template operator()<Aligned<kConvention>>();
     }
   }
@@ -180,8 +181,9 @@ void WithPath(const Problem& p, int64_t unit, int64_t stride, Body&& body) {
 template <typename T, Convention kConvention, bool kBackward>
 Partials<Wide<T>> LaunchByRuns(const Problem& p, Stream& stream) {
   const int64_t groups = p.members.size() * p.channels;
-  // Runs that are no whole number of packets may straddle one more.
-  const int64_t packets_in_run = CeilDiv(p.inner, kPacket<T>) + (p.inner % kPacket<T> != 0);
+  // Runs that start within a packet may straddle one more.
+  const bool straddles = std::gcd(p.inner, p.member_unit) % kPacket<T> != 0;
+  const int64_t packets_in_run = CeilDiv(p.inner, kPacket<T>) + straddles;
   const int64_t packets = p.outer * packets_in_run;
   // The packets that repay a thread's set-up. In the backward pass, this fixes the sums' order.
   constexpr int kLeastPackets = kBackward ? 4 : 8;
@@ -214,16 +216,12 @@ Partials<Wide<T>> LaunchByColumns(const Problem& p, Stream& stream) {
 }
 
 template <bool kBackward>
-void Run(Call& call, Stream& stream) {
-  const Problem p = Parse(call, kBackward);
+void Solve(const Problem& p, Stream& stream) {
   Specialise(p, [&]<typename T, Convention kConvention>() {
     using A = Wide<T>;
     const int64_t groups = p.members.size() * p.channels;
-    const bool empty = groups * p.outer * p.inner == 0;
-    if (empty || p.has_element_slots || p.sums_size > 2 * groups) {
-      Fill(stream, static_cast<A*>(p.sums), 0, p.sums_size);
-    }
-    if (empty) return;
+    if (p.has_spare_sums) Fill(stream, static_cast<A*>(p.sums), 0, p.sums_size);
+    if (groups * p.outer * p.inner == 0) return;
     if (p.has_element_slots) {
       return Launch(stream, BySlots<T, kConvention>, {groups / p.sharing, kThreads, kTeamSumBytes},
                     p);
@@ -239,8 +237,15 @@ void Run(Call& call, Stream& stream) {
   });
 }
 
-const Registration<Stream> forward("lsq_forward", Run<false>);
-const Registration<Stream> backward("lsq_backward", Run<true>);
+template <Parser kParse, bool kBackward>
+void Run(Call& call, Stream& stream) {
+  for (const Problem& problem : kParse(call, kBackward)) Solve<kBackward>(problem, stream);
+}
+
+const Registration<Stream> forward("lsq_forward", Run<Parse, false>);
+const Registration<Stream> backward("lsq_backward", Run<Parse, true>);
+const Registration<Stream> blocks_forward("lsq_blocks_forward", Run<ParseBlocks, false>);
+const Registration<Stream> blocks_backward("lsq_blocks_backward", Run<ParseBlocks, true>);
 
 }  // namespace
 }  // namespace jax_ops::lsq

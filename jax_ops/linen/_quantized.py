@@ -1,5 +1,6 @@
 """LSQ as a layer, and Flax's linear layers with it on their kernel and input."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,10 +11,30 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._checks import Implementation
 from jax_ops._layers import common, quantizer
+from jax_ops._layers.quantizer import Init, KernelAxes
 from jax_ops._lsq import Convention
 
 
-class LSQ(nn.Module):
+class _FirstSteps(nn.Module, kw_only=True):  # type: ignore[call-arg]
+    """The keywords `block_size` and `init`. A field called `init` would hide `Module.init`."""
+
+    block_size: int | None = None
+    init_method: Init = "auto"
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        set_fields = cls.__init__
+
+        @functools.wraps(set_fields)
+        def construct(self: Any, *args: Any, **fields: Any) -> None:
+            if "init" in fields and "init" not in cls.__dataclass_fields__:
+                fields["init_method"] = fields.pop("init")
+            set_fields(self, *args, **fields)
+
+        cls.__init__ = construct  # type: ignore[method-assign]
+
+
+class LSQ(_FirstSteps):
     """Quantises to `bits` with a learned step: `jax_ops.lsq` with its parameters.
 
     The step starts from the first batch that is applied with "batch_stats" mutable. `init` does not
@@ -23,6 +44,10 @@ class LSQ(nn.Module):
         bits: At most 24.
         signed: Whether the codes are centred on 0, or start there.
         axis: For a step in each channel along it. None gives one step.
+        block_size: For a step in each block of so many elements along `axis`.
+        init: How the first step and zero point are chosen: "minmax" clips nothing, "mse" has the
+            least squared error, and "lsq" is the paper's rule. "auto" chooses by the bits. The
+            layer holds it as `init_method`.
         learn_zero_point: Also learns the code of zero, which is always a whole number.
         example_rank: How many last axes make one example. The step's gradient is scaled by the
             number of its elements in one; with None, by that in the whole array.
@@ -58,7 +83,7 @@ class LSQ(nn.Module):
         """
         x = quantizer.cast_input(self, x)
         own = quantizer.Quantizer.of(self)
-        shape, learned, stored = own.shape_for(x), {}, {}
+        shape, learned, stored = own.sharing_for(x).steps, {}, {}
         for name in own.names:
             learned[name] = self.param(name, common.zeros, shape, self.param_dtype)
             stored[name] = self.variable("batch_stats", f"initial_{name}", jnp.zeros, shape, "f4")
@@ -71,7 +96,7 @@ class LSQ(nn.Module):
         return own(x, initial, learned)
 
 
-class _Quantized(nn.Module, kw_only=True):  # type: ignore[call-arg]
+class _Quantized(_FirstSteps, kw_only=True):  # type: ignore[call-arg]
     weight_bits: int
     input_bits: int | None = None
     per_channel: bool = True
@@ -84,7 +109,9 @@ class _Quantized(nn.Module, kw_only=True):  # type: ignore[call-arg]
         value = super().param(name, *args, **kwargs)
         if name != "kernel":
             return value
-        return LSQ(**quantizer.for_weights(self), name="weight_quantizer")(value)
+        shape = jnp.shape(value)
+        axes = KernelAxes(len(shape), is_convolution=len(shape) > 2)
+        return LSQ(**quantizer.for_weights(self, shape, axes), name="weight_quantizer")(value)
 
     @nn.nowrap
     def _quantize_input(self, inputs: jax.Array, example_rank: int) -> jax.Array:
@@ -101,6 +128,8 @@ class QuantDense(_Quantized, nn.Dense):
         input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
             leaves the input as it is.
         per_channel: Whether the kernel has a step for each output channel.
+        block_size: For a step in each block of so many input features, in each channel.
+        init: How the first steps are chosen, as in `LSQ`.
         axis_name: A mapped axis whose members share the input's step.
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
@@ -124,6 +153,8 @@ class QuantConv(_Quantized, nn.Conv):
         input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
             leaves the input as it is.
         per_channel: Whether the kernel has a step for each output channel.
+        block_size: For a step in each block of so many input features, in each channel.
+        init: How the first steps are chosen, as in `LSQ`.
         axis_name: A mapped axis whose members share the input's step.
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).

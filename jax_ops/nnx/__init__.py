@@ -2,9 +2,14 @@
 
 import jax_ops._layers  # noqa: F401  First, since it says what to install.
 from jax_ops.nnx._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
-from jax_ops.nnx._model_quantization import export_quantized, quantize_model
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
 from jax_ops.nnx._octree_networks import OctreeResNet, OctreeUNet
+from jax_ops.nnx._onnx import to_onnx
+from jax_ops.nnx._quantization.calibration import calibrate
+from jax_ops.nnx._quantization.conversion import quantize_model
+from jax_ops.nnx._quantization.export import export_quantized
+from jax_ops.nnx._quantization.folding import fold_batch_norm
+from jax_ops.nnx._quantization.report import QuantizationReport, quantization_report
 from jax_ops.nnx._quantized import LSQ, QuantConv, QuantLinear
 from jax_ops.nnx._torch import load_torch_state
 
@@ -21,8 +26,13 @@ __all__ = [
     "PrRoIPool",
     "QuantConv",
     "QuantLinear",
+    "QuantizationReport",
     "ResBlock",
+    "calibrate",
     "export_quantized",
+    "fold_batch_norm",
     "load_torch_state",
+    "quantization_report",
     "quantize_model",
+    "to_onnx",
 ]

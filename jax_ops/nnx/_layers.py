@@ -291,7 +291,7 @@ class ResBlock(nnx.Module):
             `(N, H, W, out_features)`.
         """
         params = {
-            name: read_parameters(layer)
+            name: layer.read()
             for name, layer in vars(self).items()
             if isinstance(layer, Parameters)
         }

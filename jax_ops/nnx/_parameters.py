@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -36,6 +37,15 @@ def read_parameters(module: nnx.Module) -> dict[str, jax.Array]:
     return {name: v[...] for name, v in vars(module).items() if isinstance(v, nnx.Param)}
 
 
+def assign(variable: nnx.Variable[jax.Array], value: jax.Array | np.ndarray) -> None:
+    """Keeps the sharding. A module from nnx.eval_shape has only shapes, and perhaps shardings."""
+    old = variable.get_value()
+    sharding = getattr(old, "sharding", None)
+    on_mesh = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
+    placed = on_mesh or getattr(old, "committed", False)
+    variable.set_value(jax.device_put(value, sharding if placed else None))
+
+
 def children_of(node: Any) -> dict[str, Any]:
     """What a module or a container holds, by the names that a path gives them."""
     if isinstance(node, list | tuple | nnx.List):
@@ -46,3 +56,6 @@ def children_of(node: Any) -> dict[str, Any]:
 
 class Parameters(nnx.Module):
     """One layer's parameters, inside a fused block."""
+
+    def read(self) -> dict[str, jax.Array]:
+        return read_parameters(self)

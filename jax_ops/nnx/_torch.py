@@ -1,6 +1,6 @@
 """Fills NNX modules from the state dicts of torch models."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +9,10 @@ from flax import nnx
 
 from jax_ops import _state_dict
 from jax_ops._checks import Checks
-from jax_ops.nnx._parameters import children_of
+from jax_ops.nnx._parameters import assign, children_of
 from jax_ops.nnx._quantized import LSQ
+
+Transform = Callable[[str, np.ndarray], Mapping[str, Any]]
 
 
 class _Entry(NamedTuple):
@@ -20,17 +22,24 @@ class _Entry(NamedTuple):
 
 
 # What torch calls a layer's variables, unless its class says otherwise in `_torch_names`.
-_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_NAMES = dict.fromkeys(("kernel", "embedding", "scale"), "weight")
+_NAMES |= {"mean": "running_mean", "var": "running_var"}
 # Torch's BatchNorm counts its batches, and uses the count only without a momentum.
 _UNUSED = "num_batches_tracked"
 
 
-def load_torch_state(module: nnx.Module, state_dict: Mapping[str, Any], prefix: str = "") -> None:
+def load_torch_state(
+    module: nnx.Module,
+    state_dict: Mapping[str, Any],
+    prefix: str = "",
+    *,
+    transform: Transform | None = None,
+) -> None:
     """Fills a `ResBlock`, an `OctreeResNet` or an `OctreeUNet` from diffusers' or ocnn's arrays.
 
     A module of your own works too, if it is made of those, the other layers here, and Flax's
-    `Linear`, `Conv` and norms, under the attribute names of the torch model. A key that is missing,
-    left over or misshapen is an error that names it, and then nothing is changed.
+    `Linear`, `Conv`, `Embed` and norms, under the attribute names of the torch model. A key that is
+    missing, left over or misshapen is an error that names it, and then nothing is changed.
 
     Every `LSQ` in the module forgets its step, and fits a new one to the next training batch.
 
@@ -38,13 +47,28 @@ def load_torch_state(module: nnx.Module, state_dict: Mapping[str, Any], prefix: 
         module: Its variables keep their dtypes and shardings.
         state_dict: Any mapping of names to arrays or tensors.
         prefix: The module's name in a larger model. Entries outside it are ignored.
+        transform: Takes each entry's name, without the prefix, and its NumPy array. It returns a
+            dict of the entries to use instead, in torch's layout: none to drop it, or several to
+            split it.
+
+    Examples:
+        >>> layer = nnx.Linear(2, 3, use_bias=False, rngs=nnx.Rngs(0))
+        >>> state = {"w": jnp.ones((2, 3))}
+        >>> jax_ops.nnx.load_torch_state(layer, state, transform=lambda _, w: {"weight": w.T})
+        >>> float(layer.kernel[...].sum())
+        6.0
     """
     check = Checks("load_torch_state")
     if not isinstance(module, nnx.Module):
         check.refuse("module", "be an nnx.Module", type(module).__name__, TypeError)
     prefix, given = _state_dict.entries_under(check, state_dict, prefix)
+    if transform is not None:
+        given = _transformed(check, given, transform)
     given = {prefix + key: value for key, value in given.items() if not key.endswith(_UNUSED)}
     wanted = dict(_entries(check, module, prefix))
+    # safetensors stores a tied weight once, under one of its names.
+    filled = {id(entry.variable) for key, entry in wanted.items() if key in given}
+    wanted = {k: e for k, e in wanted.items() if k in given or id(e.variable) not in filled}
     _state_dict.check_names(check, "those of the module", list(wanted), list(given))
     values = []
     for key, (variable, axes) in wanted.items():
@@ -55,21 +79,27 @@ def load_torch_state(module: nnx.Module, state_dict: Mapping[str, Any], prefix: 
         array = np.asarray(array).reshape([variable.shape[axis] for axis in own])
         values.append(array.transpose(np.argsort(own)).astype(variable.dtype))
     for (variable, _), value in zip(wanted.values(), values, strict=True):
-        _assign(variable, value)
+        assign(variable, value)
     # The steps were fitted to the old weights, and to the activations that those gave.
     for _, layer in nnx.iter_modules(module):
         if isinstance(layer, LSQ):
             for _, variable in nnx.to_flat_state(nnx.state(layer)):
-                _assign(variable, np.zeros(variable.shape, variable.dtype))
+                assign(variable, np.zeros(variable.shape, variable.dtype))
 
 
-def _assign(variable: nnx.Variable[jax.Array], value: np.ndarray) -> None:
-    """Keeps the sharding. A module from nnx.eval_shape has only shapes, and perhaps shardings."""
-    old = variable.get_value()
-    sharding = getattr(old, "sharding", None)
-    on_mesh = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
-    placed = on_mesh or getattr(old, "committed", False)
-    variable.set_value(jax.device_put(value, sharding if placed else None))
+def _transformed(check: Checks, entries: dict[str, Any], transform: Transform) -> dict[str, Any]:
+    if not callable(transform):
+        check.refuse("transform", "be a function", type(transform).__name__, TypeError)
+    results, sources = {}, dict[str, str]()
+    for source, array in entries.items():
+        made = transform(source, np.asarray(array))
+        for name, value in _state_dict.parse_mapping(check, "transform's result", made).items():
+            if name in results:
+                check.refuse(
+                    "transform", f"give {name!r} once", f"it for {sources[name]!r} and {source!r}"
+                )
+            results[name], sources[name] = value, source
+    return results
 
 
 def _entries(check: Checks, node: Any, prefix: str) -> Iterator[tuple[str, _Entry]]:

@@ -1,0 +1,1 @@
+"""Quantises a published model, fine-tunes it by distillation, and deploys it."""

@@ -1,0 +1,110 @@
+"""timm's ResNet-18, and crops of the photographs that come with scikit-image and scikit-learn."""
+
+import jax
+import numpy as np
+import safetensors.numpy
+import skimage.data
+import sklearn.datasets
+from flax import nnx
+from huggingface_hub import hf_hub_download
+from PIL import Image
+
+from examples.pretrained.task import Task, predict
+from jax_ops.nnx import fold_batch_norm, load_torch_state
+
+REPOSITORY = "timm/resnet18.a1_in1k"
+MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
+
+
+def convolution(first: int, last: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:
+    return nnx.Conv(first, last, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs)
+
+
+class Block(nnx.Module):
+    def __init__(self, first: int, last: int, rngs: nnx.Rngs) -> None:
+        self.conv1 = convolution(first, last, 3, last // first, rngs)
+        self.conv2 = convolution(last, last, 3, 1, rngs)
+        self.bn1, self.bn2 = nnx.BatchNorm(last, rngs=rngs), nnx.BatchNorm(last, rngs=rngs)
+        self.downsample = nnx.Sequential()
+        if first != last:
+            shortcut = convolution(first, last, 1, 2, rngs)
+            self.downsample = nnx.Sequential(shortcut, nnx.BatchNorm(last, rngs=rngs))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(x)))))
+        return nnx.relu(y + self.downsample(x))
+
+
+class ResNet18(nnx.Module):
+    """Its attributes have timm's names, so that the state dict loads as it is."""
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        def stage(first: int, last: int) -> nnx.Sequential:
+            return nnx.Sequential(Block(first, last, rngs), Block(last, last, rngs))
+
+        self.conv1, self.bn1 = convolution(3, 64, 7, 2, rngs), nnx.BatchNorm(64, rngs=rngs)
+        self.layer1, self.layer2 = stage(64, 64), stage(64, 128)
+        self.layer3, self.layer4 = stage(128, 256), stage(256, 512)
+        self.fc = nnx.Linear(512, 1000, rngs=rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        x = nnx.relu(self.bn1(self.conv1(images)))
+        x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((1, 2)))
+
+
+def crops(
+    photographs: list[np.ndarray], rng: np.random.Generator, count: int, size: int
+) -> np.ndarray:
+    images = []
+    for index in rng.integers(len(photographs), size=count):
+        picture = Image.fromarray(photographs[index]).convert("RGB")
+        side = min(picture.size) * rng.uniform(0.3, 1)
+        left, top = (rng.uniform(0, extent - side) for extent in picture.size)
+        crop = np.asarray(picture.resize((size, size), box=(left, top, left + side, top + side)))
+        images.append(crop[:, :: rng.choice([1, -1])])
+    return (np.stack(images).astype(np.float32) / 255 - MEAN) / DEVIATION
+
+
+def logit_error(logits: np.ndarray, expected: np.ndarray) -> float:
+    """The root mean square of the difference, over the deviation of the expected logits."""
+    return float(np.sqrt(np.mean((logits - expected) ** 2)) / np.std(expected))
+
+
+def task(small: bool) -> Task:
+    model = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
+    state = safetensors.numpy.load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    load_torch_state(model, state)
+    model.eval()
+
+    china, flower = sklearn.datasets.load_sample_images().images
+    names = "astronaut", "coffee", "immunohistochemistry", "camera", "coins", "grass", "brick"
+    seen = [china, *(getattr(skimage.data, name)() for name in names)]
+    unseen = [
+        flower,
+        skimage.data.chelsea(),
+        skimage.data.rocket(),
+        skimage.data.stereo_motorcycle()[0],
+    ]
+    size, rng = 64 if small else 224, np.random.default_rng(1)
+    held_out = [crops(unseen, rng, 8, size) for _ in range(2 if small else 8)]
+    model = fold_batch_norm(model, held_out[0])
+    expected = np.concatenate([predict(model, batch) for batch in held_out])
+
+    def score(other: nnx.Module) -> float:
+        return logit_error(np.concatenate([predict(other, batch) for batch in held_out]), expected)
+
+    # The first and the last layer are small, and suffer most.
+    ends = {"conv1": {"weight_bits": 8}, "fc": {"weight_bits": 8}}
+    return Task(
+        model,
+        lambda rng: crops(seen, rng, 8, size),
+        lambda rng: crops(seen, rng, 8, size // 2),  # Four times as many steps in the same time.
+        held_out,
+        "logit error",
+        score,
+        at_8_bits={"input_bits": 8},
+        at_few_bits={"input_bits": 8, "overrides": ends},
+        distance=lambda logits, targets: ((logits - targets) ** 2).mean(),
+        learning_rate=5e-5,
+    )

@@ -1,0 +1,1 @@
+"""From a float NNX model to a quantised one, and from that to integers."""

@@ -1,0 +1,204 @@
+"""The quantised form of each layer that `quantize_model` knows."""
+
+import math
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+import jax_ops
+from jax_ops import _image_conv
+from jax_ops._checks import Checks
+from jax_ops._layers import common
+from jax_ops._layers.quantizer import KernelAxes
+from jax_ops.nnx._layers import ResBlock
+from jax_ops.nnx._octree import OctreeConv, OctreeDeconv
+from jax_ops.nnx._parameters import Parameters, read_parameters
+from jax_ops.nnx._quantization.paths import modules
+from jax_ops.nnx._quantized import QuantConv, Quantized, QuantLinear
+from jax_ops.octree import Octree
+from jax_ops.octree._features import parse_features
+
+Kind = Literal["linear", "conv", "attention", "embed", "conv_transpose", "resblock", "octree"]
+
+
+class QuantLinearGeneral(Quantized, nnx.LinearGeneral):
+    @property
+    def _axes(self) -> KernelAxes:
+        inputs, outputs = len(self.in_features), len(self.out_features)
+        return KernelAxes(
+            len(self.batch_axis) + inputs + outputs,
+            inputs=tuple(range(-inputs - outputs, -outputs)),
+            outputs=(
+                *range(-inputs - outputs - len(self.batch_axis), -inputs - outputs),
+                *range(-outputs, 0),
+            ),
+        )
+
+    @property
+    def _example_rank(self) -> int:
+        return len(self.in_features)
+
+
+class QuantEinsum(Quantized, nnx.Einsum):
+    @property
+    def _axes(self) -> KernelAxes:
+        """The inputs are the axes that the equation sums over."""
+        operands, result = self.einsum_str.split("->")
+        letters, rank = operands.split(",")[1], len(self.kernel_shape)
+        letters = letters.replace("...", "." * (rank - len(letters) + 3))
+        inputs = tuple(axis for axis in range(-rank, 0) if letters[axis] not in result)
+        outputs = tuple(axis for axis in range(-rank, 0) if axis not in inputs)
+        return KernelAxes(rank, inputs, outputs)
+
+    @property
+    def _example_rank(self) -> int:
+        return len(self._axes.inputs)
+
+
+class QuantEmbed(Quantized, nnx.Embed):
+    """Each row is an output channel of `attend`, whose query is the input that is quantised."""
+
+    _weights_name: ClassVar[str] = "embedding"
+
+    @property
+    def _axes(self) -> KernelAxes:
+        return KernelAxes(2, inputs=(-1,), outputs=(-2,))
+
+    def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        return nnx.Embed.__call__(self._stand_in(), inputs, *args, **kwargs)
+
+    def attend(self, query: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        return nnx.Embed.attend(self._stand_in(), self._quantize_input(query), *args, **kwargs)
+
+
+class QuantConvTranspose(Quantized, nnx.ConvTranspose):
+    @property
+    def _axes(self) -> KernelAxes:
+        inputs, outputs = (-1, -2) if self.transpose_kernel else (-2, -1)
+        return KernelAxes(2 + len(self.kernel_size), (inputs,), (outputs,), is_convolution=True)
+
+
+class _QuantizedOnOctree(Quantized):
+    nonempty: bool
+
+    @property
+    def _example_rank(self) -> int:
+        return 1
+
+    def __call__(self, x: Any, octree: Octree, depth: int) -> jax.Array:  # type: ignore[override]
+        if self.input_quantizer is not None:
+            # Padding may hold anything, and must reach neither the step nor its gradient.
+            x, _ = parse_features(Checks(type(self).__name__), x, octree, depth, self.nonempty)
+            x = jnp.where(octree.mask(depth, self.nonempty)[:, None], x, 0)
+        return super().__call__(x, octree, depth)
+
+
+class QuantOctreeConv(_QuantizedOnOctree, OctreeConv):
+    @property
+    def _axes(self) -> KernelAxes:
+        return KernelAxes(3, is_convolution=True)
+
+
+class QuantOctreeDeconv(_QuantizedOnOctree, OctreeDeconv):
+    @property
+    def _axes(self) -> KernelAxes:
+        is_depthwise = self.groups == self.in_features == self.out_features
+        inputs, outputs = (-2, -1) if is_depthwise else (-1, -2)
+        return KernelAxes(3, (inputs,), (outputs,), is_convolution=True)
+
+
+class QuantBlockLayer(Quantized, Parameters):
+    """A convolution or the time projection of a `ResBlock`."""
+
+    taps: tuple[int, ...]
+
+    @property
+    def _axes(self) -> KernelAxes:
+        return KernelAxes(2 + len(self.taps), is_convolution=bool(self.taps))
+
+    def read(self) -> dict[str, jax.Array]:
+        return read_parameters(self._stand_in())
+
+
+class UnfusedResBlock(ResBlock):
+    """Rounding the convolutions' inputs needs them in memory, which the fused block avoids."""
+
+    def __call__(self, x: ArrayLike, temb: ArrayLike | None = None) -> jax.Array:
+        layers = {name: own for name, own in vars(self).items() if isinstance(own, Parameters)}
+        params = {name: layer.read() for name, layer in layers.items()}
+        self._check_call(x, params, temb)
+        x, params = common.promote(self, x, params)
+
+        def normalise(name: str, x: jax.Array, shift: jax.Array | None = None) -> jax.Array:
+            options: Any = {"num_groups": self.num_groups, "epsilon": self.epsilon, "shift": shift}
+            return jax_ops.group_norm_silu(
+                x, **params[name], **options, implementation=self.implementation
+            )
+
+        def linear(name: str, x: jax.Array) -> jax.Array:
+            if isinstance(layer := layers[name], QuantBlockLayer):
+                x = layer._quantize_input(x)
+            kernel, bias = (params[name][key].astype(x.dtype) for key in ("kernel", "bias"))
+            if kernel.ndim == 2:
+                return jnp.dot(x, kernel, precision=self.precision) + bias[None]
+            return _image_conv.plain(x, kernel, self.precision) + bias[None, None, None]
+
+        shift = None if temb is None else linear("time_emb_proj", jax.nn.silu(jnp.asarray(temb)))
+        hidden = linear("conv1", normalise("norm1", x))
+        y = linear("conv2", normalise("norm2", hidden, shift))
+        return y + (linear("conv_shortcut", x) if "conv_shortcut" in layers else x)
+
+    def _check_call(self, *arguments: Any) -> None:
+        """Refuses what the fused block would."""
+        jax.eval_shape(lambda: common.resblock(self, *arguments))
+
+
+class Form(NamedTuple):
+    kind: Kind
+    quantized: type[Quantized]
+
+
+FORMS: dict[type, Form] = {
+    nnx.Linear: Form("linear", QuantLinear),
+    nnx.Conv: Form("conv", QuantConv),
+    nnx.LinearGeneral: Form("attention", QuantLinearGeneral),
+    nnx.Einsum: Form("attention", QuantEinsum),
+    nnx.Embed: Form("embed", QuantEmbed),
+    nnx.ConvTranspose: Form("conv_transpose", QuantConvTranspose),
+    Parameters: Form("resblock", QuantBlockLayer),
+    OctreeConv: Form("octree", QuantOctreeConv),
+    OctreeDeconv: Form("octree", QuantOctreeDeconv),
+}
+
+
+class Weights(NamedTuple):
+    """A kernel or an embedding."""
+
+    path: str  # Of its layer, or its own if the layer is of no known kind.
+    owner: str
+    layer: nnx.Module
+    kind: Kind | None
+    variable: nnx.Variable[jax.Array]
+
+
+def weights_of(model: nnx.Module) -> list[Weights]:
+    """Of a user's own layers, every parameter with two axes or more counts."""
+    found = []
+    for path, layer in modules(model).items():
+        kind = next((form.kind for base, form in FORMS.items() if isinstance(layer, base)), None)
+        for name, variable in vars(layer).items():
+            if not isinstance(variable, nnx.Param):
+                continue
+            if kind and name in ("kernel", "embedding"):
+                found.append(Weights(path, path, layer, kind, variable))
+            elif name not in ("bias", "scale", "zero_point") and len(variable.shape) > 1:
+                found.append(Weights(f"{path}.{name}".lstrip("."), path, layer, None, variable))
+    return found
+
+
+def count(weights: list[Weights]) -> int:
+    """How many numbers they hold. Those that are tied count once."""
+    return sum({id(own.variable): math.prod(own.variable.shape) for own in weights}.values())
