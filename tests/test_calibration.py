@@ -88,6 +88,14 @@ def test_a_layer_that_is_shared_inside_jaxs_own_transformations(rng):
     assert grid_of(layer) == minmax_grid(x)
 
 
+def test_a_branch_that_is_never_taken_stays_unset(rng):
+    layer = LSQ(8)
+    with pytest.warns(UserWarning, match="never called"):
+        call = lambda layer, x: jax.lax.cond(x[0] > 99, lambda: layer(x), lambda: x)  # noqa: E731
+        calibrate(layer, [normal(rng, (5,))], call=call)
+    assert layer.initial_scale[...] == 0
+
+
 def test_weights_need_no_batches_and_unused_layers_are_named(rng):
     model = quantize_model(Net(), weight_bits=4)
     calibrate(model, [])
@@ -166,6 +174,16 @@ def test_folding_a_stack_of_layers(rng):
     folded = fold_batch_norm(model, x)
     assert folded.layers.conv.bias.shape == (3, 4)
     assert_close(folded(x), model(x))
+
+
+def test_folding_an_abstract_model(rng):
+    def make():
+        model = nnx.Sequential(
+            nnx.Linear(4, 3, rngs=nnx.Rngs(0)), nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+        )
+        return fold_batch_norm(model, jnp.ones((1, 4)))
+
+    assert len(jax.tree.leaves(nnx.state(nnx.eval_shape(make)))) == 2
 
 
 def test_folding_refuses_what_it_would_change(rng):

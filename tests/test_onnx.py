@@ -2,6 +2,7 @@
 
 import collections
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -136,3 +137,54 @@ def test_what_cannot_be_converted_is_named():
     layer = quantize_model(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), weight_bits=20)
     with pytest.raises(ValueError, match=r"^to_onnx: every grid must have at most 16 bits"):
         to_onnx(layer, np.ones((1, 2), np.float32))
+
+
+def test_kernels_that_could_saturate_are_unsigned(rng):
+    """Neither input has negative values, so both have the zero point 0."""
+    image = np.float32(rng.uniform(size=(4, 8, 8, 8)))
+    for x, stored in (image, "UINT8"), (image**99, "INT8"):
+        layer = quantize_model(nnx.Conv(8, 8, 3, rngs=nnx.Rngs(0)), weight_bits=8, input_bits=8)
+        calibrate(layer, [x])
+        assert stored_types(to_onnx(layer, x), 40).keys() == {stored}
+
+
+def test_a_stack_of_layers_keeps_no_float_kernels(rng):
+    class Stack(nnx.Module):
+        def __call__(self, x):
+            return nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(x, self.layers)
+
+    model, x = Stack(), normal(rng, (2, 64))
+    make = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))
+    model.layers = make(jax.random.split(jax.random.key(0), 3))
+    model = quantize_model(model, weight_bits=8)
+    proto = to_onnx(model, x)
+    assert proto.ByteSize() < 2 * 3 * 64 * 64
+    assert_close(run(proto, x)[0], model(x))
+
+
+def test_a_norm_that_was_not_folded_gets_its_input_unrounded(rng):
+    rngs, x = nnx.Rngs(0), normal(rng, (4, 6, 6, 3))
+    conv, norm = nnx.Conv(3, 2, (3, 3), rngs=rngs), nnx.BatchNorm(2, epsilon=0, rngs=rngs)
+    conv.kernel[..., 0] *= 1e-3
+    norm.var[0] = 1e-6
+    model = quantize_model(nnx.Sequential(conv, norm), weight_bits=8, input_bits=8)
+    model.eval()
+    calibrate(model, [x])
+    with pytest.warns(UserWarning, match="Call fold_batch_norm"):
+        assert_close(run(to_onnx(model, x), x)[0], model(x), 1e-4)
+
+
+@pytest.mark.parametrize("convention", ["lsq", "torch"])
+def test_zero_points_that_are_not_codes(convention, rng):
+    steps, zero_points = np.float32([0.1, 0.2, 0.3]), np.float32([2.5, -3, 300])
+    options = {"qmin": 0, "qmax": 15, "axis": 1, "convention": convention}
+    model = nnx.Sequential(lambda x: jax_ops.lsq(x, steps, zero_points, **options))
+    x = normal(rng, (4, 3, 5))
+    assert_close(run(to_onnx(model, x), x)[0], model(x))
+
+
+def test_a_dtype_that_the_runtime_lacks_is_named():
+    layer = nnx.Conv(2, 2, (3, 3), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(layer, jnp.float32)
+    with pytest.raises(ValueError, match="convert a float32 form"):
+        to_onnx(model, np.ones((1, 4, 4, 2), np.float32))

@@ -215,6 +215,14 @@ def test_it_warns_of_weights_that_stay_in_floating_point_unasked():
     model.experts = nnx.Param(jnp.ones((3, 40)))
     with pytest.warns(UserWarning, match="50% of the weights stay .* such as 'experts'"):
         assert quantization_report(quantize_model(model, weight_bits=4, kinds="all")).share == 0.5
+    quantize_model(model, weight_bits=4, kinds="all", skip=["exp*"])
+
+
+def test_frozen_kernels_are_quantised_and_a_parameter_may_be_a_number():
+    model = Model()
+    model.temperature = nnx.Param(0.07)
+    model.head.kernel = nnx.Variable(model.head.kernel[...])
+    assert bits_of(quantize_model(model, weight_bits=4, kinds="all"))["blocks.1.up"] == (4, None)
 
 
 def test_the_report_gives_each_layers_error_and_changes_nothing():

@@ -42,7 +42,7 @@ def convert(model: nnx.Module, example_inputs: tuple[Any, ...]) -> onnx.ModelPro
     weights.simplify(converted.graph)
     output_grids.add(converted, examples)
     weights.round_biases(converted.graph)
-    weights.avoid_saturation(converted.graph)
+    weights.avoid_saturation(converted, examples)
     weights.pack(converted.graph)
     proto = graphs.finish(converted)
     _compare(graphs.run(proto, examples), expected)
@@ -82,6 +82,9 @@ def _frozen(model: nnx.Module) -> nnx.Module:
             lsq, _FrozenKernel, arrays["step"].reshape(shape), arrays["zero_point"].reshape(shape)
         )
         lsq.codes = nnx.Variable(arrays["codes"].astype(lsq.fixed_zero_point.dtype))
+        # A loop over a stack of layers would otherwise keep the float kernels as its inputs.
+        tiny = layer._stacked_axes + (1,) * layer._axes.rank
+        setattr(layer, layer._weights_name, nnx.Param(np.zeros(tiny, layer._weights.dtype)))
         if getattr(layer, "mask", None) is not None:
             layer.mask = nnx.data(None)  # It is in the codes.
         owned |= {id(lsq), id(layer.input_quantizer)}
@@ -130,13 +133,19 @@ def _trace(model: Any, examples: list[np.ndarray]) -> ir.Model:
         raise ValueError(
             f"to_onnx: the model has an operation that jax2onnx cannot convert: {error}"
         ) from error
+    except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+        error.add_note(
+            f"to_onnx takes the first axis of every example of length {size} for the batch, and "
+            "traces the model with a symbolic length there."
+        )
+        raise
 
 
 def _compare(found: list[np.ndarray], expected: list[Any]) -> None:
     for theirs, ours in zip(found, expected, strict=True):
         theirs, ours = np.asarray(theirs, np.float32), np.asarray(ours, np.float32)
         error, size = np.linalg.norm(theirs - ours), np.linalg.norm(ours)
-        if error > _MOST_DISAGREEMENT * size:
+        if np.isfinite(size) and not error <= _MOST_DISAGREEMENT * size:
             warnings.warn(
                 f"to_onnx: on the example inputs, onnxruntime's result differs from the model's by "
                 f"{error:.3g}, where its norm is {size:.3g}. Test it before you deploy it.",

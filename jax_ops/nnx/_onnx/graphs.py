@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common as passes
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 
 def nodes(graph: ir.Graph, *operators: str) -> list[ir.Node]:
@@ -63,10 +64,34 @@ def finish(model: ir.Model) -> onnx.ModelProto:
     return ir.to_proto(model)
 
 
-def run(model: onnx.ModelProto, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
+def run(
+    model: onnx.ModelProto, inputs: Sequence[np.ndarray], optimise: bool = True
+) -> list[np.ndarray]:
+    options = onnxruntime.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+    except (errors.NotImplemented, errors.InvalidGraph) as error:
+        raise ValueError(
+            "to_onnx: onnxruntime cannot run the converted model. If the model computes in half "
+            f"precision, convert a float32 form of it. The runtime said: {error}"
+        ) from error
     return session.run(
         None, {own.name: x for own, x in zip(model.graph.input, inputs, strict=True)}
     )
+
+
+def evaluate(
+    model: ir.Model, values: Sequence[Any], inputs: Sequence[np.ndarray]
+) -> dict[Any, np.ndarray]:
+    """What some inner values hold, in the graph as it is written."""
+    if not (distinct := list(dict.fromkeys(values))):
+        return {}
+    passes.NameFixPass()(model)
+    proto = ir.to_proto(model)
+    del proto.graph.output[:]
+    proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in distinct)
+    return dict(zip(distinct, run(proto, inputs, optimise=False), strict=True))

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from jax_ops._lsq_grid import Codes
@@ -35,12 +34,30 @@ def add(model: ir.Model, examples: Sequence[np.ndarray]) -> None:
     convolutions = [n for n in graphs.nodes(graph, "Conv") if weights.integer_operands(n)]
     # The model's own results keep their precision.
     convolutions = [n for n in convolutions if not _way_on(n.outputs[0])[-1].is_graph_output()]
+    convolutions = _without_those_before_norms(convolutions)
     unknown = [node for node in convolutions if not _next_grid(node.outputs[0])]
     measured = dict(zip(unknown, _measure(model, unknown, examples), strict=True))
     for node in list(graph):
         wants_grid = node in convolutions or _is_integer_sum(node)
         if wants_grid and (grid := measured.get(node) or _next_grid(node.outputs[0])):
             _round(graph, node.outputs[0], grid)
+
+
+def _without_those_before_norms(convolutions: list[ir.Node]) -> list[ir.Node]:
+    """Channels differ so much in size before a batch norm that one grid would lose the small."""
+
+    def feeds_a_norm(node: ir.Node) -> bool:
+        users = _way_on(node.outputs[0])[-1].consumers()
+        return any(user.op_type == "BatchNormalization" for user in users)
+
+    kept = [node for node in convolutions if not feeds_a_norm(node)]
+    if len(kept) < len(convolutions):
+        warnings.warn(
+            "to_onnx: convolutions that a BatchNorm follows will run in floating point. Call "
+            "fold_batch_norm before you quantise.",
+            stacklevel=5,
+        )
+    return kept
 
 
 def _is_integer_sum(node: ir.Node) -> bool:
@@ -114,14 +131,11 @@ def _measure(
     """The examples are few, so each range grows by as much as they fall short of the input's."""
     if not convolutions:
         return []
-    names = [value.name for node in convolutions for value in (node.inputs[0], node.outputs[0])]
-    proto = ir.to_proto(model)
-    del proto.graph.output[:]
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names))
-    arrays = dict(zip(dict.fromkeys(names), graphs.run(proto, examples), strict=True))
+    values = [value for node in convolutions for value in (node.inputs[0], node.outputs[0])]
+    arrays = graphs.evaluate(model, values, examples)
     grids, headrooms = [], []
     for node in convolutions:
-        x, y = (np.nan_to_num(arrays[value.name]) for value in (node.inputs[0], node.outputs[0]))
+        x, y = (np.nan_to_num(arrays[value]) for value in (node.inputs[0], node.outputs[0]))
         reach = _reach(maker(node.inputs[0], "DequantizeLinear", _ONLY_MOVE))
         headrooms.append(max(reach / max(np.abs(x).max(), reach / 255), _LEAST_HEADROOM))
         ends = np.array([y.min(initial=0), y.max(initial=0)], np.float32) * float(headrooms[-1])

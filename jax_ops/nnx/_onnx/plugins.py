@@ -54,13 +54,30 @@ def _attributes(x: Any, axis: int | None, block_size: int | None) -> dict[str, i
 
 
 def _lsq_for_onnx(x: Any, scale: Any, zero_point: Any, grad_scale: Any, options: Any) -> jax.Array:
-    """ONNX's zero points are whole numbers."""
-    zero_point = np.float32(0) if zero_point is None else jax.lax.round(jnp.float32(zero_point))
-    pair = [jnp.float32(scale), zero_point.astype(dtype_of_codes(options.qmin, options.qmax))]
-    if any(array.ndim for array in pair):
-        steps = Sharing(x.shape, options.axis, options.block_size).steps
-        pair = [jnp.broadcast_to(array, steps) for array in pair]
-    return round_to_grid(x, pair[0], pair[1], options)
+    """ONNX's zero points are codes, as torch's are. Any other is added to the input instead."""
+    dtype, step = dtype_of_codes(options.qmin, options.qmax), jnp.float32(scale)
+    zero = jnp.float32(0 if zero_point is None else zero_point)
+    sharing = Sharing(x.shape, options.axis, options.block_size)
+    if step.ndim or zero.ndim:
+        step, zero = (jnp.broadcast_to(array, sharing.steps) for array in (step, zero))
+    if options.convention == "torch":
+        even = jax.lax.RoundingMethod.TO_NEAREST_EVEN
+        zero = jnp.clip(jax.lax.round(zero, even), options.qmin, options.qmax)
+        return round_to_grid(x, step, zero.astype(dtype), options)
+    no_zero_point = np.zeros(step.shape, dtype)
+    if zero_point is None:
+        return round_to_grid(x, step, no_zero_point, options)
+    offset = _for_each_element(zero * step, sharing)
+    return (round_to_grid(x + offset, step, no_zero_point, options) - offset).astype(x.dtype)
+
+
+def _for_each_element(values: jax.Array, sharing: Sharing) -> jax.Array:
+    if sharing.axis is None or not values.ndim:
+        return values
+    if sharing.block_size is None:
+        return sharing.align(values)
+    blocks = np.arange(sharing.shape[sharing.axis]) // sharing.block_size
+    return jnp.take(values, blocks, sharing.axis)
 
 
 def _group_norm_silu_for_onnx(x: Any, scale: Any, bias: Any, shift: Any, options: Any) -> jax.Array:

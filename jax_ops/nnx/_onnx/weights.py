@@ -1,11 +1,16 @@
 """Puts integer weights and biases into the forms that runtimes look for."""
 
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from jax_ops.nnx._onnx import graphs
 from jax_ops.nnx._onnx.graphs import constant, maker
+
+# Below this share of large codes, two are hardly ever neighbours.
+_RARE = 0.02
 
 
 def simplify(graph: ir.Graph) -> None:
@@ -63,18 +68,21 @@ def round_biases(graph: ir.Graph) -> None:
             node.replace_input_with(2, value)
 
 
-def avoid_saturation(graph: ir.Graph) -> None:
-    """Stores a kernel as unsigned where its input is signed, and so has large codes throughout.
+def avoid_saturation(model: ir.Model, examples: Sequence[np.ndarray]) -> None:
+    """Stores a kernel as unsigned where its input often has large codes, as an image does.
 
     On x86 without VNNI, onnxruntime adds pairs of unsigned-by-signed products in 16 bits. Inputs
     that are mostly near code 0, as after a ReLU, seldom overflow that, and keep its speed.
     """
-    for node in graphs.nodes(graph, "Conv", "Gemm", "MatMul"):
-        if not (operands := integer_operands(node)):
-            continue
-        x, kernel = operands
+    products = graphs.nodes(model.graph, "Conv", "Gemm", "MatMul")
+    operands = {node: pair for node in products if (pair := integer_operands(node))}
+    input_codes = graphs.evaluate(model, [x.inputs[0] for x, _ in operands.values()], examples)
+    for node, (x, kernel) in operands.items():
         codes, step, zero_point = map(constant, kernel.inputs)
-        if codes is None or constant(x.inputs[2]) < 32 or np.abs(np.int16(codes)).max() <= 64:
+        if codes is None or np.abs(np.int16(codes)).max() <= 64:
+            continue
+        is_signed = constant(x.inputs[2]) >= 32
+        if not is_signed and np.mean(input_codes[x.inputs[0]] > 128) < _RARE:
             continue
         codes, zero_point = (np.uint8(np.int16(array) + 128) for array in (codes, zero_point))
         attributes = {name: attribute.as_int() for name, attribute in kernel.attributes.items()}

@@ -102,6 +102,8 @@ class _Record:
     def add(self, rows: ArrayLike, summary: Summary) -> None:
         rows, summary = np.ravel(rows), Summary(*map(np.asarray, summary))
         with self._lock:
+            # Tracing proves nothing, since it also enters the branches that are never taken.
+            self.was_called = True
             merged = histograms.merge(Summary(*(array[rows] for array in self.summary)), summary)
             for array, values in zip(self.summary, merged, strict=True):
                 array[rows] = values
@@ -127,8 +129,9 @@ class _Observer(LSQ):
     def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
         record, rows = self.record, self._initial["scale"]
         x = record.quantizer.check_input(quantizer.cast_input(self, x), rows.shape)
-        record.was_called = True
-        if not record.is_of_kernel:
+        if record.is_of_kernel:
+            record.was_called = True
+        else:
             summary = histograms.summarise(x, record.quantizer.sharing_for(x), record.bins)
             jax.debug.callback(record.add, rows, summary)
         return x

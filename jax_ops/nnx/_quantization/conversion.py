@@ -1,5 +1,6 @@
 """Gives a float model's layers their quantisers."""
 
+import fnmatch
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
@@ -54,7 +55,7 @@ def quantize_model(
         input_bits: The bits of each layer's input. None leaves the inputs as they are.
         skip: Submodules to leave as they are, with all that is in them: each a path such as
             "blocks.0.conv" or `("blocks", 0, "conv")`, a glob such as "blocks.*.conv", or the
-            module itself.
+            module itself. A path or glob may also name a matrix in a layer of your own.
         per_channel: Whether each kernel has a step for each output channel.
         axis_name: A mapped axis whose members share the inputs' steps.
         kinds: "all", or some of "linear", "conv", "attention" (`LinearGeneral` and `Einsum`),
@@ -73,11 +74,10 @@ def quantize_model(
     """
     paths.check_model(_check, model)
     wanted = _parse_kinds(kinds)
-    patterns = [skip] if isinstance(skip, str | nnx.Module) else skip
-    skipped = {path for each in patterns for path in paths.select(_check, "skip", model, each)}
+    skipped = _parse_skip(model, skip)
     copy = nnx.clone(model)
     weights = weights_of(copy)
-    candidates = [own for own in weights if own.owner not in skipped]
+    candidates = [own for own in weights if not {own.owner, own.path} & skipped]
     chosen = {own.path: own for own in candidates if own.kind in wanted}
     if not chosen:
         layers = "a Linear or Conv" if kinds is _DEFAULT_KINDS else f"a layer of kinds {kinds!r}"
@@ -105,7 +105,7 @@ def quantize_model(
         warnings.warn(
             f"quantize_model: {count(unasked) / count(weights):.0%} of the weights stay in "
             f"floating point: {_describe(unasked)}. Name the kinds that you want in `kinds`, or "
-            "list these layers in `skip`.",
+            "list what should stay in `skip`.",
             stacklevel=2,
         )
     return copy
@@ -115,6 +115,16 @@ def _parse_kinds(kinds: Any) -> Sequence[Kind]:
     names = [kinds] if isinstance(kinds, str) or not isinstance(kinds, Iterable) else kinds
     chosen: Any = [_check.choice("kinds", name, (*get_args(Kind), "all")) for name in names]
     return get_args(Kind) if "all" in chosen else chosen
+
+
+def _parse_skip(model: nnx.Module, skip: Any) -> set[str]:
+    """The paths of modules, and of parameters that no kind covers."""
+    loose = [own.path for own in weights_of(model) if own.kind is None]
+    skipped: set[str] = set()
+    for pattern in [skip] if isinstance(skip, str | nnx.Module) else skip:
+        parameters = fnmatch.filter(loose, pattern) if isinstance(pattern, str) else []
+        skipped.update(parameters, paths.select(_check, "skip", model, pattern, not parameters))
+    return skipped
 
 
 def _describe(weights: list[Weights]) -> str:

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_ops._checks import Checks, wide_dtype
+from jax_ops._unpromised import Tracer
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.paths import Model
 from jax_ops.nnx._quantized import Quantized
@@ -187,6 +188,8 @@ def _fold(layer: Any, norm: Any) -> None:
 def _check_outputs(model: nnx.Module, folded: nnx.Module, inputs: tuple[Any, ...]) -> None:
     """Tracing does not show a model that reads a layer's kernel directly, as tied decoders do."""
     before, after = (jax.jit(lambda own: _run(own, inputs))(own) for own in (model, folded))
+    if any(isinstance(leaf, Tracer) for leaf in before):
+        return  # As under `nnx.eval_shape`, which makes the target of a checkpoint.
     dtypes = [own.dtype for own in paths.modules(model).values() if getattr(own, "dtype", None)]
     dtypes += [leaf.dtype for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))]
     tolerance = 0.1 if any(np.dtype(dtype).itemsize < 4 for dtype in dtypes) else 1e-3

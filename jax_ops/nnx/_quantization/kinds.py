@@ -190,11 +190,13 @@ def weights_of(model: nnx.Module) -> list[Weights]:
     for path, layer in modules(model).items():
         kind = next((form.kind for base, form in FORMS.items() if isinstance(layer, base)), None)
         for name, variable in vars(layer).items():
-            if not isinstance(variable, nnx.Param):
+            if not isinstance(variable, nnx.Variable):
                 continue
+            # A layer's kernel may be frozen as another type of variable, and a Param be a number.
+            is_matrix = isinstance(variable, nnx.Param) and len(getattr(variable, "shape", ())) > 1
             if kind and name in ("kernel", "embedding"):
                 found.append(Weights(path, path, layer, kind, variable))
-            elif name not in ("bias", "scale", "zero_point") and len(variable.shape) > 1:
+            elif is_matrix and name not in ("bias", "scale", "zero_point"):
                 found.append(Weights(f"{path}.{name}".lstrip("."), path, layer, None, variable))
     return found
 

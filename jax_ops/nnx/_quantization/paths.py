@@ -28,7 +28,9 @@ def change_class(module: nnx.Module, new_class: type) -> None:
     object.__setattr__(module, "__class__", new_class)
 
 
-def select(check: Checks, name: str, model: nnx.Module, pattern: Any) -> set[str]:
+def select(
+    check: Checks, name: str, model: nnx.Module, pattern: Any, must_match: bool = True
+) -> set[str]:
     """The paths of the modules that a path, a glob or a module names, and of all within them."""
     known = modules(model)
     paths = {id(module): path for path, module in known.items()}
@@ -43,7 +45,7 @@ def select(check: Checks, name: str, model: nnx.Module, pattern: Any) -> set[str
             node for path, node in every if path and fnmatch.fnmatchcase(path, str(pattern))
         ]
     matches = [match for match in matches if id(match) in paths]
-    if not matches:
+    if must_match and not matches:
         examples = ", ".join(repr(path) for path in list(known)[:12] if path)
         got = type(pattern).__name__ if isinstance(pattern, nnx.Module) else repr(pattern)
         check.refuse(name, f"name submodules of the model, such as {examples}", got)
