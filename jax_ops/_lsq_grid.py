@@ -232,14 +232,18 @@ def fit(
         """Made where they are used, so that XLA keeps no copy of `x`."""
         return sharing.group(jnp.where(jnp.isfinite(x), x, 0)).astype(wide_dtype(x.dtype))
 
-    low = jax.lax.pmin(values().min(axes, initial=0), mapped_axes)
-    high = jax.lax.pmax(values().max(axes, initial=0), mapped_axes)
+    def across_members(collective: Callable[..., jax.Array], own: jax.Array) -> jax.Array:
+        """Under `shard_map`, JAX refuses a minimum over no axes."""
+        return collective(own, mapped_axes) if mapped_axes else own
+
+    low = across_members(jax.lax.pmin, values().min(axes, initial=0))
+    high = across_members(jax.lax.pmax, values().max(axes, initial=0))
     # Errors are measured in units of the range, since their squares could overflow or vanish.
     unit = sharing.align(jnp.maximum(jnp.maximum(high, -low), LEAST_STEP))
 
     def error_of(grid: Grid) -> jax.Array:
         scaled = Grid(sharing.align(grid.step) / unit, sharing.align(grid.zero_point))
-        return jax.lax.psum(codes.squared_errors(values() / unit, scaled).sum(axes), mapped_axes)
+        return across_members(jax.lax.psum, codes.squared_errors(values() / unit, scaled).sum(axes))
 
     if method == "mse":
         grid = codes.of_least_error(low, high, error_of, (wanted & (low < high)).any())

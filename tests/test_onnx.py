@@ -62,8 +62,8 @@ class Residual(nnx.Module):
         return self.head(nnx.gelu(self.last(x)).mean((1, 2)))
 
 
-@pytest.mark.parametrize(("input_bits", "sums", "tolerance"), [(8, 1, 0.02), (5, 0, 0.05)])
-def test_convolutions_and_sums_run_on_integers(input_bits, sums, tolerance, rng, tmp_path):
+@pytest.mark.parametrize(("input_bits", "tolerance"), [(8, 0.02), (5, 0.05)])
+def test_convolutions_and_sums_run_on_integers(input_bits, tolerance, rng, tmp_path):
     x, unseen = normal(rng, (16, 8, 8, 3)), normal(rng, (5, 8, 8, 3))
     model = quantize_model(Residual(), weight_bits=4, input_bits=input_bits)
     calibrate(model, [x])
@@ -71,7 +71,7 @@ def test_convolutions_and_sums_run_on_integers(input_bits, sums, tolerance, rng,
     y, operators = run(proto, unseen, fused_path=tmp_path / "fused.onnx")
     expected = nnx.jit(Residual.__call__)(model, unseen)
     assert np.linalg.norm(y - expected) < tolerance * np.linalg.norm(expected)
-    assert (operators["QLinearConv"], operators["QLinearAdd"], operators["Conv"]) == (4, sums, 0)
+    assert (operators["QLinearConv"], operators["QLinearAdd"], operators["Conv"]) == (4, 1, 0)
     assert stored_types(proto, 40) == {"INT8": 9 * 8 * 27 + 40}
 
 

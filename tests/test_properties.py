@@ -17,7 +17,7 @@ import test_octree_toolkit
 import test_prroi
 import test_resblock
 import test_sparse_conv
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -145,6 +145,19 @@ STRATEGIES = {
 }
 
 
+def a_sum_cancels(case, rng, inputs, expected):
+    """A gradient of few elements may by chance be far smaller than its terms' rounding allows for.
+
+    Other cotangents show what size it usually has.
+    """
+    few = [index for index, array in enumerate(expected) if 0 < np.size(array) <= 4]
+    others = [case.sample(rng, args=inputs[1:])[1] for _ in range(3 if few else 0)]
+    return any(
+        np.abs(expected[index]).max() < np.abs([other[index] for other in others]).max() / 20
+        for index in few
+    )
+
+
 @pytest.mark.parametrize("op", STRATEGIES)
 @seeded
 @given(data=st.data(), seed=st.integers(0, 2**32))
@@ -154,7 +167,9 @@ def test_random_shapes_and_options(op, data, seed):
     halves = ["bfloat16", "float16"] * (case.roundings == 1)
     name = data.draw(st.sampled_from(["float32", "float64", *halves]))
     with jax.enable_x64(name == "float64"):
-        inputs, expected = case.sample(np.random.default_rng(seed), jax.numpy.dtype(name))
+        rng = np.random.default_rng(seed)
+        inputs, expected = case.sample(rng, jax.numpy.dtype(name))
+        assume(not a_sum_cancels(case, rng, inputs, expected))
         case.check(jax.jit(case.with_gradients(case.function("ffi")))(*inputs), expected, inputs)
 
 

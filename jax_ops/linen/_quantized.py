@@ -46,8 +46,8 @@ class LSQ(_FirstSteps):
         axis: For a step in each channel along it. None gives one step.
         block_size: For a step in each block of so many elements along `axis`.
         init: How the first step and zero point are chosen: "minmax" clips nothing, "mse" has the
-            least squared error, and "lsq" is the paper's rule. "auto" chooses by the bits. The
-            layer holds it as `init_method`.
+            least squared error, and "lsq" is the paper's rule. "auto" chooses by the bits.
+        init_method: The field that holds `init`, since a module has a method of that name.
         learn_zero_point: Also learns the code of zero, which is always a whole number.
         example_rank: How many last axes make one example. The step's gradient is scaled by the
             number of its elements in one; with None, by that in the whole array.
@@ -130,6 +130,7 @@ class QuantDense(_Quantized, nn.Dense):
         per_channel: Whether the kernel has a step for each output channel.
         block_size: For a step in each block of so many input features, in each channel.
         init: How the first steps are chosen, as in `LSQ`.
+        init_method: The field that holds `init`, since a module has a method of that name.
         axis_name: A mapped axis whose members share the input's step.
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
@@ -155,6 +156,7 @@ class QuantConv(_Quantized, nn.Conv):
         per_channel: Whether the kernel has a step for each output channel.
         block_size: For a step in each block of so many input features, in each channel.
         init: How the first steps are chosen, as in `LSQ`.
+        init_method: The field that holds `init`, since a module has a method of that name.
         axis_name: A mapped axis whose members share the input's step.
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).

@@ -77,7 +77,7 @@ def _for_each_element(values: jax.Array, sharing: Sharing) -> jax.Array:
     if sharing.block_size is None:
         return sharing.align(values)
     blocks = np.arange(sharing.shape[sharing.axis]) // sharing.block_size
-    return jnp.take(values, blocks, sharing.axis)
+    return jnp.take(values, blocks, axis=sharing.axis)
 
 
 def _group_norm_silu_for_onnx(x: Any, scale: Any, bias: Any, shift: Any, options: Any) -> jax.Array:
