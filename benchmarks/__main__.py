@@ -26,6 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "gpu"], help="(default: JAX's choice)")
     add("--against", choices=list(map(str, Role))[1:], action="append", help="may be repeated")
     add("--rounds", type=int, default=9, help="timed rounds (default: 9)")
+    add("--default-allocator", action="store_true", help="do not keep freed memory in the heap")
     add("--json", type=path, metavar="FILE", help="write the results")
     add("--chart", type=path, metavar="FILE", help="draw them, as PNG, SVG or PDF")
     instead = parser.add_mutually_exclusive_group().add_argument
@@ -41,10 +42,10 @@ def check_options(parser: argparse.ArgumentParser, options: argparse.Namespace) 
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
     if (options.show or options.compare) and (options.names or options.suite != "standard"):
         parser.error("--show and --compare take no names or --suite")
-    for flag in ("dtype", "device", "against", "rounds", "json"):
+    for flag in ("dtype", "device", "against", "rounds", "default_allocator", "json"):
         given = getattr(options, flag) != parser.get_default(flag)
         if given and (options.show or options.compare or options.list):
-            parser.error(f"--{flag} goes only with a run")
+            parser.error(f"--{flag.replace('_', '-')} goes only with a run")
     if options.chart and (options.compare or options.list):
         parser.error("--chart goes with a run or with --show")
     if options.chart and options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -65,8 +66,11 @@ def choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
     return [entry for entry in entries if entry.name.startswith(tuple(options.names) or "")]
 
 
-def start(parser: argparse.ArgumentParser, device: str | None) -> results.Run:
-    kept = heap.keep_freed_memory()  # Before JAX starts threads, which would take their own arenas.
+def start(
+    parser: argparse.ArgumentParser, device: str | None, default_allocator: bool
+) -> results.Run:
+    # Before JAX starts threads, which would take their own arenas.
+    kept = not default_allocator and heap.keep_freed_memory()
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or torch's idle threads spin under JAX.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
     if device == "cpu":
@@ -120,7 +124,10 @@ def main(arguments: list[str] | None = None) -> int:
     if run:
         print(report.heading(run), *map(report.table, run.results), sep="\n")
     else:
-        entries, run = choose(parser, options), start(parser, options.device)
+        entries, run = (
+            choose(parser, options),
+            start(parser, options.device, options.default_allocator),
+        )
         print(report.heading(run), flush=True)
         agreed = run_all(run, entries, options)
     print(report.summary(run.results) + report.growth(run.results))

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jax_ops._ffi import backends
+
 _LIBC = ctypes.CDLL(None)
 
 
@@ -25,6 +27,7 @@ def peak_bytes(run: Callable[[], Any]) -> int | None:
     # JAX holds a program's temporaries until it has run another, and `run` would reuse them.
     (jnp.ones((256, 256)) @ jnp.ones((256, 256))).block_until_ready()
     time.sleep(0.05)  # Another thread frees them.
+    backends.BACKENDS["cpu"].module.release_idle_scratch()  # So that it counts again.
     try:
         _LIBC.malloc_trim(0)
         pathlib.Path("/proc/self/clear_refs").write_text("5")  # Lowers the high-water mark.

@@ -7,7 +7,8 @@ from jax_ops._group_norm import group_norm_silu
 from jax_ops._lsq import lsq, lsq_quantize
 from jax_ops._lsq_grid import lsq_init
 from jax_ops._prroi import prroi_pool
-from jax_ops._resblock import resblock, resblock_params_from_torch
+from jax_ops._resblock import resblock
+from jax_ops._resblock_params import resblock_params_from_torch
 from jax_ops._version import __version__ as __version__
 from jax_ops.octree import Octree, build_octree, octree_conv, octree_deconv, sparse_conv
 

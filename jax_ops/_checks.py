@@ -159,6 +159,16 @@ class Checks:
         return value
 
 
+def allows_fast_products(precision: Any) -> bool:
+    """Whether a precision leaves room for TF32, or for Winograd's rounding errors."""
+    if isinstance(precision, tuple) and not isinstance(precision, jax.lax.DotAlgorithm):
+        return all(map(allows_fast_products, precision))
+    name = getattr(precision, "name", precision)
+    if name in (None, "DEFAULT", "HIGH", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32"):
+        return True
+    return name in ("default", "fastest", "bfloat16", "high", "bfloat16_3x", "tensorfloat32")
+
+
 def is_sequence(value: Any) -> bool:
     if hasattr(value, "ndim"):  # An array or a tensor, of any library.
         return value.ndim > 0

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -60,13 +60,13 @@ def dropout(
         [2.0, 0.0, 2.0, 2.0, 2.0, 2.0]
     """
     check = Checks("dropout")
-    x, rate = check.floats("x", x), _parse_rate(check, rate)
+    x, rate = check.floats("x", x), parse_rate(check, rate)
     upscale = check.choice("mode", mode, MODES) == "upscale_in_train"
     mask_shape = _parse_axes(check, axis, x.shape)
     options = _Options(check.implementation(implementation), x.shape, mask_shape, upscale)
     if check.flag("deterministic", deterministic):
         return _evaluate(x, rate, upscale)
-    key = _parse_key(check, key)
+    key = parse_key(check, key)
     if isinstance(rate, np.ndarray) and rate == 0:
         return jnp.asarray(x)
     return _dropout(x, key, rate, options=options)
@@ -97,7 +97,7 @@ def dropout_mask(
     shape = tuple(check.integer("shape", extent, 0) for extent in extents)
     check.addressable("the mask", shape, bool)
     options = _Options(check.implementation(implementation), shape, _parse_axes(check, axis, shape))
-    return _dropout_mask(_parse_key(check, key), _parse_rate(check, rate), options=options)
+    return _dropout_mask(parse_key(check, key), parse_rate(check, rate), options=options)
 
 
 def dropout_with_mask(
@@ -124,7 +124,7 @@ def dropout_with_mask(
         An array with the shape and dtype of `x`.
     """
     check = Checks("dropout_with_mask")
-    x, rate, mask = check.floats("x", x), _parse_rate(check, rate), check.array("mask", mask)
+    x, rate, mask = check.floats("x", x), parse_rate(check, rate), check.array("mask", mask)
     upscale = check.choice("mode", mode, MODES) == "upscale_in_train"
     pairs = zip(mask.shape[::-1], x.shape[::-1], strict=False)
     if mask.ndim > x.ndim or any(extent not in (1, wanted) for extent, wanted in pairs):
@@ -135,17 +135,17 @@ def dropout_with_mask(
     return _apply_stored(x, keep, rate, upscale)
 
 
-def _parse_rate(check: Checks, rate: Any) -> AnyArray:
-    rate = check.scalar("rate", rate)
+def parse_rate(check: Checks, rate: Any, name: str = "rate") -> AnyArray:
+    rate = check.scalar(name, rate)
     if isinstance(rate, Tracer):
         return rate
     rate = np.asarray(rate)
     if not 0 <= float(rate) <= 1:
-        check.refuse("rate", "be from 0 to 1", rate)
+        check.refuse(name, "be from 0 to 1", rate)
     return rate
 
 
-def _parse_key(check: Checks, key: Any) -> AnyArray:
+def parse_key(check: Checks, key: Any) -> AnyArray:
     expected = "be one typed PRNG key, or a raw uint32 key of 1 to 4 words"
     if not isinstance(key, jax.Array | np.ndarray):
         check.refuse("key", expected, repr(key), TypeError)
@@ -202,6 +202,21 @@ def _dropout_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Arr
     draw = _plain_mask if options.implementation == "xla" else _native_mask
     keep = draw(_key_words(key), _clip_rate(rate, jnp.float32), options)
     return jnp.broadcast_to(keep, options.shape)
+
+
+class Dropping(NamedTuple):
+    """Dropout inside another op's kernel. Both arrays have a batch axis of size 1."""
+
+    key: jax.Array
+    rate: jax.Array
+
+    @classmethod
+    def of(cls, key: jax.Array, rate: jax.Array, dtype: Any) -> "Dropping":
+        return cls(_key_words(key)[None], _clip_rate(rate, dtype)[None])
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        """In plain JAX."""
+        return _plain(x, self.key[0], self.rate[0], _Options("xla", x.shape, x.shape, True))
 
 
 # The plain-JAX definition.

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_ops import _ffi
 from jax_ops._checks import AnyArray, ArrayOrList, Checks, Implementation, wide_dtype
+from jax_ops._dropout import Dropping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +89,12 @@ def _group_norm_silu(
     return run(x, *align(x, scale, bias, shift), options)
 
 
-def _flatten(x: jax.Array) -> jax.Array:
+def unchecked(x: jax.Array, scale: Any, bias: Any, shift: Any, options: Options) -> jax.Array:
+    """`group_norm_silu`, whose scale and bias may also have a row for each sample."""
+    return _group_norm_silu(x, scale, bias, shift, options=options)
+
+
+def flatten(x: jax.Array) -> jax.Array:
     """To (N, positions, C), the shape that the kernels and their twins take."""
     return x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
 
@@ -96,10 +102,14 @@ def _flatten(x: jax.Array) -> jax.Array:
 def align(
     x: jax.Array, scale: jax.Array, bias: jax.Array, shift: jax.Array | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """In the wide dtype, with a batch axis: of size 1, but for a shift that differs by sample."""
+    """In the wide dtype, with a batch axis: of size 1, but for those that differ by sample."""
     wide = wide_dtype(x.dtype)
-    scale, bias = scale.astype(wide)[None], bias.astype(wide)[None]
-    return scale, bias, jnp.zeros_like(scale) if shift is None else shift.astype(wide)
+    scale, bias = jnp.atleast_2d(scale.astype(wide), bias.astype(wide))
+    return (
+        scale,
+        bias,
+        jnp.zeros_like(scale, shape=(1, x.shape[-1])) if shift is None else shift.astype(wide),
+    )
 
 
 # The plain-JAX definition. csrc/group_norm/ explains the statistics, which are (N, 4, C).
@@ -138,26 +148,26 @@ def _normalise(x: jax.Array, statistics: jax.Array) -> jax.Array:
     return (x.astype(statistics.dtype) - statistics[:, :1]) * statistics[:, 1:2]
 
 
-def _output(x: jax.Array, scale: jax.Array, bias: jax.Array, statistics: jax.Array) -> jax.Array:
+def output(x: jax.Array, scale: jax.Array, bias: jax.Array, statistics: jax.Array) -> jax.Array:
     return jax.nn.silu(_normalise(x, statistics) * scale[:, None] + bias[:, None]).astype(x.dtype)
 
 
-def _plain_forward(
+def plain_forward(
     x: jax.Array, scale: jax.Array, bias: jax.Array, shift: jax.Array, options: Options
 ) -> tuple[jax.Array, jax.Array]:
     statistics = _statistics(x, scale, shift, options)
-    return _output(x, scale, bias, statistics), statistics
+    return output(x, scale, bias, statistics), statistics
 
 
 def plain(
     x: jax.Array, scale: jax.Array, bias: jax.Array, shift: jax.Array, options: Options
 ) -> jax.Array:
     # Widened once, so that the parts of its gradient are added before they are rounded.
-    y, _ = _plain_forward(_flatten(x).astype(scale.dtype), scale, bias, shift, options)
+    y, _ = plain_forward(flatten(x).astype(scale.dtype), scale, bias, shift, options)
     return y.reshape(x.shape).astype(x.dtype)
 
 
-def _plain_backward(
+def plain_backward(
     x: jax.Array,
     scale: jax.Array,
     bias: jax.Array,
@@ -182,39 +192,101 @@ def _x_and_rows(rows: int) -> Callable[..., list[tuple[tuple[int, ...], Any]]]:
     return lambda x, scale, *_: [(x.shape, x.dtype), ((x.shape[0], rows, x.shape[2]), scale.dtype)]
 
 
-_forward = _ffi.Kernel("group_norm_forward", twin=_plain_forward, results=_x_and_rows(4))
-_backward = _ffi.Kernel("group_norm_backward", twin=_plain_backward, results=_x_and_rows(3))
-_recompute = _ffi.Kernel(
-    "group_norm_recompute",
-    twin=lambda x, scale, bias, statistics, *_: (_output(x, scale, bias, statistics),),
-    results=lambda x, *_: [(x.shape, x.dtype)],
-)
+def dropped(x: jax.Array, dropping: Dropping | None) -> jax.Array:
+    return x if dropping is None else dropping.apply(x)
 
 
-def native_forward(
-    x: jax.Array, scale: jax.Array, bias: jax.Array, shift: jax.Array, options: Options
-) -> tuple[jax.Array, tuple[Any, ...]]:
-    y, statistics = _forward(_flatten(x), scale, bias, shift, options=options, split=1)
-    # The empty array keeps the batch size of `shift`, and none of its values.
-    return y.reshape(x.shape), (x, (scale, bias, statistics), shift[:, :0])
+def _split_off(rest: tuple[Any, ...]) -> tuple[Dropping | None, Options]:
+    """The last arguments of a twin: perhaps a key and a rate, and the options."""
+    return Dropping(*rest[:-1]) if len(rest) > 1 else None, rest[-1]
 
 
-def native_recompute(options: Options, saved: Any, after: jax.Array) -> jax.Array:
+def _forward_twin(x: jax.Array, scale: Any, bias: Any, shift: Any, *rest: Any) -> Any:
+    dropping, options = _split_off(rest)
+    y, statistics = plain_forward(x, scale, bias, shift, options)
+    return dropped(y, dropping), statistics
+
+
+def _again_twin(x: Any, scale: Any, bias: Any, statistics: Any, after: Any, *rest: Any) -> Any:
+    return (dropped(output(x, scale, bias, statistics), _split_off(rest)[0]),)
+
+
+def _backward_twin(x: Any, scale: Any, bias: Any, statistics: Any, dy: Any, *rest: Any) -> Any:
+    dropping, options = _split_off(rest)
+    return plain_backward(x, scale, bias, statistics, dropped(dy, dropping), options)
+
+
+def _with_and_without_dropout(name: str, twin: Any, results: Any) -> Callable[..., list[jax.Array]]:
+    without = _ffi.Kernel(f"group_norm_{name}", twin=twin, results=results)
+    fused = _ffi.Kernel(f"group_norm_dropout_{name}", twin=twin, results=results, indexed=True)
+
+    def run(*operands: jax.Array, dropping: Dropping | None, options: Options) -> list[jax.Array]:
+        if dropping is None:
+            return without(*operands, options=options, split=1)
+        return fused(*operands, *dropping, options=options, split=1)
+
+    return run
+
+
+_forward = _with_and_without_dropout("forward", _forward_twin, _x_and_rows(4))
+_again = _with_and_without_dropout("recompute", _again_twin, lambda x, *_: [(x.shape, x.dtype)])
+_backward = _with_and_without_dropout("backward", _backward_twin, _x_and_rows(3))
+
+
+class Saved(NamedTuple):
+    """What the backward pass needs."""
+
+    x: jax.Array
+    constants: tuple[jax.Array, jax.Array, jax.Array]  # The scale, the bias and the statistics.
+    empty_shift: jax.Array  # It keeps the batch size of `shift`, and none of its values.
+    dropping: Dropping | None
+
+    @classmethod
+    def of(
+        cls, x: Any, scale: Any, bias: Any, shift: Any, statistics: Any, dropping: Any
+    ) -> "Saved":
+        return cls(x, (scale, bias, statistics), shift[:, :0], dropping)
+
+
+def run_forward(
+    x: jax.Array, scale: Any, bias: Any, shift: Any, dropping: Dropping | None, options: Options
+) -> tuple[jax.Array, jax.Array]:
+    """The result and the statistics."""
+    y, statistics = _forward(flatten(x), scale, bias, shift, dropping=dropping, options=options)
+    return y.reshape(x.shape), statistics
+
+
+def run_again(saved: Saved, options: Options, after: jax.Array) -> jax.Array:
     """The result again. XLA would run this early, and hold the result, if it did not wait."""
-    x, operands, _ = saved
-    return _recompute(_flatten(x), *operands, after, options=options, split=1)[0].reshape(x.shape)
+    operands = flatten(saved.x), *saved.constants, after
+    return _again(*operands, dropping=saved.dropping, options=options)[0].reshape(saved.x.shape)
 
 
-def native_backward(options: Options, saved: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
-    x, operands, shift = saved
-    dx, gradients = _backward(_flatten(x), *operands, _flatten(dy), options=options, split=1)
+def run_backward(saved: Saved, dy: jax.Array, options: Options) -> tuple[jax.Array, jax.Array]:
+    """dx, and each sample's gradients of the scale, the bias and the shift."""
+    operands = flatten(saved.x), *saved.constants, flatten(dy)
+    dx, gradients = _backward(*operands, dropping=saved.dropping, options=options)
+    return dx.reshape(saved.x.shape), gradients
+
+
+def parameter_gradients(saved: Saved, gradients: jax.Array) -> list[jax.Array]:
     total = _ffi.ordered_sum(gradients, range(1))
-    return (
-        dx.reshape(x.shape),
-        total[:, 0],
-        total[:, 1],
-        (total if shift.shape[0] == 1 else gradients)[:, 2],
-    )
+    parameters = *saved.constants[:2], saved.empty_shift
+    return [
+        (total if own.shape[0] == 1 else gradients)[:, row] for row, own in enumerate(parameters)
+    ]
 
 
-_native = _ffi.differentiable(native_forward, native_backward)
+def _native_forward(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, shift: jax.Array, options: Options
+) -> tuple[jax.Array, Saved]:
+    y, statistics = run_forward(x, scale, bias, shift, None, options)
+    return y, Saved.of(x, scale, bias, shift, statistics, None)
+
+
+def _native_backward(options: Options, saved: Saved, dy: jax.Array) -> tuple[jax.Array, ...]:
+    dx, gradients = run_backward(saved, dy, options)
+    return dx, *parameter_gradients(saved, gradients)
+
+
+_native = _ffi.differentiable(_native_forward, _native_backward)

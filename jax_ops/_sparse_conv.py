@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks, Implementation, wide_dtype
+from jax_ops._checks import ArrayOrList, Checks, Implementation, allows_fast_products, wide_dtype
 from jax_ops._row_moves import as_int32, gather, is_present, scatter_add
 
 
@@ -25,18 +25,8 @@ class Options(_ffi.Options):
     has_bias: bool = False
 
     def attributes(self) -> dict[str, int]:
-        exact = not _allows_tf32(self.precision)
+        exact = not allows_fast_products(self.precision)
         return {"symmetric": self.symmetric, "has_bias": self.has_bias, "exact": exact}
-
-
-def _allows_tf32(precision: Any) -> bool:
-    """Whether `jax.lax.dot` would be no more precise than TF32 on a GPU."""
-    if isinstance(precision, tuple) and not isinstance(precision, jax.lax.DotAlgorithm):
-        return all(map(_allows_tf32, precision))
-    name = getattr(precision, "name", precision)
-    if name in (None, "DEFAULT", "HIGH", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32"):
-        return True
-    return name in ("default", "fastest", "bfloat16", "high", "bfloat16_3x", "tensorfloat32")
 
 
 def sparse_conv(

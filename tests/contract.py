@@ -28,6 +28,7 @@ from support import (
     kernel_calls,
     normal,
     own_kernels,
+    runs_cuda_kernels,
 )
 from tools.gpu_check import OPS
 
@@ -47,6 +48,11 @@ class Case:
 
     # Splits the gradient of an argument that packs several arrays, so that each has its own scale.
     unpack: dict[int, Callable] = dataclasses.field(default_factory=dict)
+    fused_kernels: tuple[str, ...] = ()  # What the CPU calls in place of `kernels`, if it differs.
+
+    @property
+    def kernels_here(self):
+        return self.kernels if runs_cuda_kernels() else self.fused_kernels or self.kernels
 
     def function(self, implementation):
         return functools.partial(self.op, implementation=implementation)
@@ -190,7 +196,7 @@ class Contract(ShardingContract):
             run = jax.jit(case.with_gradients(case.function(implementation)))
             return run.lower(*inputs).compile().as_text()
 
-        assert own_kernels(compiled("auto")) == sorted(case.kernels)
+        assert own_kernels(compiled("auto")) == sorted(case.kernels_here)
         assert not case.kernels or kernel_calls(compiled("xla")) == []
 
     def test_vmap_over_each_subset_is_one_call(self, case, implementation, rng):
@@ -207,7 +213,7 @@ class Contract(ShardingContract):
             case.check(compiled(*inputs), case.summed(expected, mapped), inputs)
             assert lowered.as_text().count("stablehlo.while") == loops
             if implementation == "ffi":
-                assert own_kernels(compiled.as_text()) == sorted(case.kernels)
+                assert own_kernels(compiled.as_text()) == sorted(case.kernels_here)
             elif case.kernels:
                 assert kernel_calls(compiled.as_text()) == []
 

@@ -60,6 +60,18 @@ def _programs(rng):
         [shape, [-(-n // block) if index == along else n for index, n in enumerate(shape)]],
     )
 
+    def block(x, scale, kernel):
+        norm, conv = {"scale": scale, "bias": scale}, {"kernel": kernel}
+        params = {"norm1": norm, "conv1": conv, "norm2": norm, "conv2": conv}
+        dropping = {"dropout_rate": 0.1, "key": np.uint32([0, 0])}
+        return jax_ops.resblock(x, params, epsilon=1e-5, num_groups=groups, **dropping)
+
+    channels = groups * narrow
+    yield (
+        block,
+        [(size(64), size(300), size(300), channels), (channels,), (3, 3, channels, channels)],
+    )
+
 
 def record():
     module, calls, rng = backends.BACKENDS["cuda"].module, [], np.random.default_rng(0)

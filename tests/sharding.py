@@ -192,7 +192,7 @@ class ShardingContract:
             compiled = jax.jit(run).lower(*inputs).compile()
             case.check(compiled(*inputs), case.summed(expected, [0]), inputs)
         if implementation == "ffi":
-            assert own_kernels(compiled.as_text()) == sorted(case.kernels)
+            assert own_kernels(compiled.as_text()) == sorted(case.kernels_here)
         # A result that the mesh does not divide is gathered on its way out of the program.
         assert size % 4 or "all-gather" not in compiled.as_text()
 

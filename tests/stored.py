@@ -49,21 +49,30 @@ def four_of(function, x, *shared):
     return mapped, values(4, *x.shape), *shared
 
 
-def block(x, temb, vector, kernel, shortcut):
+def block(x, temb, vector, kernel, shortcut, precision="highest", **options):
     norm1 = {"scale": vector[:4], "bias": vector[4:]}
     params = {"norm1": norm1, "norm2": {"scale": vector, "bias": -vector}}
     params["conv1"] = {"kernel": kernel[:, :, :4], "bias": vector}
     params["conv2"] = {"kernel": kernel, "bias": vector}
     params["conv_shortcut"] = {"kernel": shortcut, "bias": vector}
     params["time_emb_proj"] = {"kernel": kernel[0, 0, :3], "bias": vector}
-    return jax_ops.resblock(x, params, temb, epsilon=1e-5, num_groups=2, precision="highest")
+    return jax_ops.resblock(
+        x, params, temb, epsilon=1e-5, num_groups=2, precision=precision, **options
+    )
 
 
 def programs():
     """By name, a function and its arguments. The first argument's first axis may be sharded."""
     lsq = functools.partial(jax_ops.lsq, qmin=-4, qmax=3)
     steps, boxes = 0.3 + values(6) / 9, 3 * values(4, 2, 4) + np.float32([2, 2, 6, 6])
-    exact = {"precision": "highest"}
+    exact, dropping = {"precision": "highest"}, {"dropout_rate": 0.3, "key": KEY}
+    of_block = (
+        values(4, 3, 4, 4),
+        values(4, 3),
+        values(8),
+        values(3, 3, 8, 8) / 4,
+        values(1, 1, 4, 8),
+    )
     return {
         "lsq": (lsq, values(8, 5, 6), steps[0], steps[1]),
         "lsq_per_channel": (
@@ -108,14 +117,9 @@ def programs():
             values(8),
             values(4, 8),
         ),
-        "resblock": (
-            block,
-            values(4, 3, 4, 4),
-            values(4, 3),
-            values(8),
-            values(3, 3, 8, 8) / 4,
-            values(1, 1, 4, 8),
-        ),
+        "resblock": (block, *of_block),
+        "resblock_fused": (functools.partial(block, precision=None, **dropping), *of_block),
+        "resblock_with_dropout": (functools.partial(block, **dropping), *of_block),
         "sparse_conv": four_of(
             lambda x, w: jax_ops.sparse_conv(x, w, np.int32(6 * values(7, 3)), **exact),
             values(5, 3),
@@ -165,6 +169,12 @@ def record_program(function, *args):
 IMAGES, TIMES = values(2, 4, 4, 4), values(2, 3)
 ON_TREE = rows(3, 4), TREE, 3
 BITS = {"weight_bits": 4, "input_bits": 6}
+BLOCK_OPTIONS = {
+    "time_embedding_norm": "scale_shift",
+    "dropout_rate": 0.3,
+    "use_shortcut": True,
+    "use_shortcut_bias": False,
+}
 SMALL_UNET = {"encoder_features": (4, 8), "decoder_features": (4,), "encoder_blocks": 1}
 
 
@@ -191,6 +201,11 @@ def nnx_layers():
             IMAGES,
             TIMES,
         ),
+        "ResBlock_with_options": (
+            make(ours.ResBlock, 4, 4, epsilon=1e-5, temb_features=3, num_groups=2, **BLOCK_OPTIONS),
+            IMAGES,
+            TIMES,
+        ),
         "LSQ": (make(ours.LSQ, 4, axis=-1, num_features=4, learn_zero_point=True), IMAGES),
         "QuantLinear": (make(ours.QuantLinear, 4, 3, **BITS), IMAGES),
         "QuantConv": (make(ours.QuantConv, 4, 3, (3, 3), **BITS), IMAGES),
@@ -210,6 +225,11 @@ def linen_layers():
     return {
         "GroupNormSiLU": (ours.GroupNormSiLU(2), IMAGES),
         "ResBlock": (ours.ResBlock(6, 1e-5, 2), IMAGES, TIMES),
+        "ResBlock_with_options": (
+            ours.ResBlock(4, 1e-5, 2, **BLOCK_OPTIONS, deterministic=True),
+            IMAGES,
+            TIMES,
+        ),
         "LSQ": (ours.LSQ(4, axis=-1, learn_zero_point=True), IMAGES),
         "QuantDense": (ours.QuantDense(3, **BITS), IMAGES),
         "QuantDense_in_blocks": (ours.QuantDense(3, **BITS, block_size=3), IMAGES),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import peers
 from builds import BUILD, ROOT, import_built
 from jax_ops._ffi import backends
 
@@ -45,6 +46,14 @@ def compile_as_users_do(lowered):
         return lowered.compile(options if jax.default_backend() == "cpu" else {})
     finally:
         jax.config.update("jax_disable_most_optimizations", quick)
+
+
+def peer(name):
+    """A library to test against. Without it the test is skipped, but in CI."""
+    if (module := peers.load(name)) is None:
+        assert not os.environ.get("JAX_OPS_REQUIRE_PEERS"), f"{name} must be installed"
+        pytest.skip(f"{name} is not installed; see `make peers`")
+    return module
 
 
 def runs_cuda_kernels():

@@ -75,6 +75,9 @@ def programs(rng):
         "pad-value": (pad(4), array((tree.num_rows(4, True), 64)), steps[0]),
         "pad-vmap": (vmap(pad(2), (None, 0)), array((64, 16)), array(256)),
         "block-shortcut": (block, array((64, 8, 8, 64)), params(64, 96, 512), array((64, 512))),
+        # The CPU cuts these in other ways for other numbers of threads.
+        "block-slices": (block, array((3, 9, 9, 200)), params(200, 200)),
+        "block-shares": (block, array((2, 80, 80, 72)), params(72, 72)),
         "block-vmap": (vmap(block, (0, None)), array((64, 2, 4, 4, 16)), params(16, 32)),
         "block-ensemble": (vmap(block), array((2, 1, 2, 2, 1024)), params(1024, 16, members=[2])),
     }

@@ -75,7 +75,8 @@ print(jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)).lower(1.0).as_text())
 def test_every_cpu_kernel_has_a_cuda_namesake():
     kernels = {name for name in register_emulator().module.handlers if not name.startswith("probe")}
     for backend in backends.BACKENDS.values():
-        assert set(backend.module.handlers) == kernels
+        # On a GPU, the residual block's convolutions are cuDNN's.
+        assert set(backend.module.handlers) - {"norm_conv_forward", "norm_conv_backward"} == kernels
 
 
 def probe(name, choice, operand, shape, module="_emulator"):

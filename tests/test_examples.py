@@ -4,10 +4,14 @@ import importlib
 import os
 import re
 
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
+from flax import nnx
 
-from support import run_python
+from examples.diffusion import unet
+from support import normal, peer, run_python
 
 
 @pytest.fixture
@@ -78,6 +82,32 @@ def test_the_diffusion_blocks_train_as_plain_flaxs_do(run):
     ours, plain = numbers(r"loss (\S+) -> (\S+)", run("diffusion", "--size", "16"))
     assert ours[1] < ours[0]
     np.testing.assert_allclose(ours, plain, rtol=1e-3)
+
+
+def published_ddpm():
+    hub = pytest.importorskip("huggingface_hub", reason="the extra pretrained is not installed")
+    try:
+        return hub.hf_hub_download(unet.REPOSITORY, "diffusion_pytorch_model.safetensors")
+    except OSError as error:
+        pytest.skip(f"cannot download {unet.REPOSITORY}: {type(error).__name__}")
+
+
+def test_the_published_ddpm_samples_and_fine_tunes(run):
+    published_ddpm()
+    small = "--samples=2", "--sampling-steps=2", "--steps=3", "--batch-size=2"
+    ((before, after),) = numbers(r"loss (\S+) -> (\S+)", run("diffusion", *small))
+    assert before < 0.2 and after < 0.2 and after != before  # Predicting no noise would give 1.
+
+
+def test_the_published_ddpm_matches_diffusers(standard_promotion, rng):
+    weights, torch = safetensors.numpy.load_file(published_ddpm()), peer("torch")
+    theirs = peer("diffusers").UNet2DModel.from_pretrained(unet.REPOSITORY, low_cpu_mem_usage=False)
+    x, times = normal(rng, (2, 32, 32, 3)), np.int32([7, 850])
+    with torch.no_grad():
+        expected = theirs(torch.tensor(x).movedim(3, 1), torch.tensor(times)).sample.movedim(1, 3)
+    with jax.default_matmul_precision("highest" if jax.default_backend() == "gpu" else None):
+        found = nnx.jit(unet.UNet.__call__)(unet.load(weights), x, times)
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
 
 
 def test_the_diffusion_example_names_a_file_that_it_cannot_read(tmp_path):

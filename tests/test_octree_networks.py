@@ -20,14 +20,14 @@ from jax_ops.nnx import (
     load_torch_state,
 )
 from sharding import mesh_of
-from support import assert_close, load, normal
+from support import assert_close, load, normal, peer
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
 
 
 @pytest.fixture
 def ocnn():
-    return peers.load("ocnn") or pytest.skip("needs ocnn")
+    return peer("ocnn")
 
 
 @pytest.fixture

@@ -130,7 +130,8 @@ def resblock_cases(draw):
     first, last = (groups * (draw(sizes(6, 1)) + 3) for _ in range(2))
     shape = draw(sizes(3)), draw(sizes(6, 1)), draw(sizes(6, 1)), first
     features = draw(st.none() | sizes(5, 1))
-    return test_resblock.make_case(shape, last, features, groups, side=draw(sizes(3, 1)))
+    side, rate = draw(st.sampled_from([3, 3, 2, 1])), draw(st.sampled_from([0.0, 0.3]))
+    return test_resblock.make_case(shape, last, features, groups, side, rate, draw(st.booleans()))
 
 
 STRATEGIES = {

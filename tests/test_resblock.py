@@ -7,22 +7,28 @@ import numpy as np
 import pytest
 from test_group_norm import reference as group_norm
 
+from benchmarks import heap
 from contract import Case, Contract
-from jax_ops import resblock, resblock_params_from_torch
+from jax_ops import dropout_mask, resblock, resblock_params_from_torch
 from sharding import Layout, mesh_of
 from support import (
     DATA,
     assert_close,
     assert_equal,
-    compile_as_users_do,
     f64,
     load,
     normal,
+    own_kernels,
     recorded,
+    run_function,
     wide,
 )
 
-KERNELS = ("group_norm_forward", "group_norm_recompute", "group_norm_backward") * 2
+PASSES = "forward", "recompute", "backward"
+NORM, NORM_WITH_DROPOUT = (
+    [f"group_norm_{infix}{name}" for name in PASSES] for infix in ("", "dropout_")
+)
+FUSED = ("norm_conv_forward", "norm_conv_backward") * 2
 
 
 def convolution(x, layer):
@@ -43,7 +49,8 @@ def convolution(x, layer):
     return sum(padded[window] @ kernel[tap] for tap, window in taps.items()) + layer["bias"], vjp
 
 
-def reference(x, params, temb, num_groups):
+def reference(x, params, temb, num_groups, kept=1.0):
+    """`kept` is dropout's mask, times its factor."""
     x, params, temb = jax.tree.map(f64, (x, params, temb))
     a1, back_norm1 = group_norm(x, **params["norm1"], num_groups=num_groups)
     hidden, back_conv1 = convolution(a1, params["conv1"])
@@ -52,7 +59,7 @@ def reference(x, params, temb, num_groups):
         projection = params["time_emb_proj"]
         hidden += ((temb * sigmoid) @ projection["kernel"] + projection["bias"])[:, None, None]
     a2, back_norm2 = group_norm(hidden, **params["norm2"], num_groups=num_groups)
-    y, back_conv2 = convolution(a2, params["conv2"])
+    y, back_conv2 = convolution(a2 * kept, params["conv2"])
     skip, back_skip = x, None
     if "conv_shortcut" in params:
         skip, back_skip = convolution(x, params["conv_shortcut"])
@@ -60,7 +67,7 @@ def reference(x, params, temb, num_groups):
     def vjp(dy):
         grads, dskip, dtemb = {}, dy, None
         da2, grads["conv2"] = back_conv2(dy)
-        dhidden, *norm2 = back_norm2(da2)
+        dhidden, *norm2 = back_norm2(da2 * kept)
         da1, grads["conv1"] = back_conv1(dhidden)
         dx, *norm1 = back_norm1(da1)
         for name, (dscale, dbias) in (("norm1", norm1), ("norm2", norm2)):
@@ -88,8 +95,8 @@ def param_shapes(first, last, features=None, side=3):
     }
 
 
-def make_case(shape, last, features=None, num_groups=2, side=3):
-    """The parameters travel as one vector, so that vmap's subsets stay few."""
+def make_case(shape, last, features=None, num_groups=2, side=3, rate=0.0, exact=False):
+    """The parameters travel as one vector, so that vmap's subsets stay few. A key comes last."""
     leaves, structure = jax.tree.flatten(param_shapes(shape[3], last, features, side))
     ends = np.cumsum([leaf.size for leaf in leaves])
 
@@ -103,14 +110,23 @@ def make_case(shape, last, features=None, num_groups=2, side=3):
     def make(rng, dtype):
         parts = [normal(rng, p.size, wide(dtype)) / math.sqrt(p.size / p.shape[-1]) for p in leaves]
         temb = [normal(rng, (shape[0], features), dtype)] if features else []
-        return normal(rng, shape, dtype), np.concatenate(parts), *temb
+        key = [rng.integers(2**32, size=2, dtype=np.uint32)] if rate else []
+        return normal(rng, shape, dtype), np.concatenate(parts), *temb, *key
 
-    def op(x, vector, temb=None, *, implementation):
-        options = {"epsilon": 1e-5, "num_groups": num_groups, "precision": "highest"}
+    def op(x, vector, *rest, implementation):
+        # By default a GPU would use TF32, and the CPU uses Winograd's algorithm.
+        precision = "highest" if exact or jax.default_backend() == "gpu" else None
+        options = {"epsilon": 1e-5, "num_groups": num_groups, "precision": precision}
+        options |= {"dropout_rate": rate, "key": rest[-1]} if rate else {}
+        temb = rest[0] if features else None
         return resblock(x, unpack(vector), temb, **options, implementation=implementation)
 
-    def exact(x, vector, temb=None):
-        y, vjp = reference(x, unpack(vector), temb, num_groups)
+    def in_float64(x, vector, *rest):
+        kept = 1.0
+        if rate:
+            mask = dropout_mask(rest[-1], (*shape[:3], last), rate, implementation="xla")
+            kept = f64(mask) / (1 - rate)
+        y, vjp = reference(x, unpack(vector), rest[0] if features else None, num_groups, kept)
 
         def packed(dy):
             dx, grads, dtemb = vjp(dy)
@@ -120,9 +136,13 @@ def make_case(shape, last, features=None, num_groups=2, side=3):
         return y, packed
 
     # That operand only delays the call, and is not read.
-    free = {"group_norm_recompute": {(4, change) for change in (-3, -2, -1, "rank", "dtype")}}
+    delay = {(4, change) for change in (-3, -2, -1, "rank", "dtype")}
+    free = {"group_norm_recompute": delay, "group_norm_dropout_recompute": delay}
+    kernels = *NORM, *(NORM_WITH_DROPOUT if rate else NORM)
+    fused = FUSED if side == 3 and not exact else ()
+    differentiable = (0, 1, 2)[: 2 + bool(features)]
     # In half precision, each way, four activations and two kernels are rounded.
-    return Case(op, make, exact, (0, 1, 2)[: 2 + bool(features)], KERNELS, 1, 12, free, {1: split})
+    return Case(op, make, in_float64, differentiable, kernels, 1, 12, free, {1: split}, fused)
 
 
 def make_block(rng, batch, _):
@@ -130,23 +150,43 @@ def make_block(rng, batch, _):
     return normal(rng, (batch, 4, 5, 6)), params, normal(rng, (batch, 4))
 
 
+def block_with_dropout(x, params, temb, implementation, precision=None):
+    options = {"epsilon": 1e-5, "num_groups": 2, "dropout_rate": 0.3, "key": np.uint32([1, 2])}
+    precision = "highest" if jax.default_backend() == "gpu" else precision
+    return resblock(x, params, temb, **options, precision=precision, implementation=implementation)
+
+
 class TestContract(Contract):
-    cases = {"unet": make_case((4, 4, 5, 6), 10, features=3)}
+    cases = {
+        "unet": make_case((4, 4, 5, 6), 10, features=3),
+        "dropout": make_case((4, 3, 5, 6), 6, rate=0.25),
+    }
     edges = {
         "vae": make_case((1, 9, 7, 34), 34),
+        "highest": make_case((2, 4, 5, 6), 10, features=3, exact=True),
+        # Wider than a slice of channels, with a short last slice, and longer than a strip.
+        "slices": make_case((2, 5, 37, 70), 134, rate=0.5),
+        "many-tiles": make_case((3, 42, 41, 4), 6, rate=0.1),
+        "highest-dropout": make_case((3, 7, 9, 4), 22, rate=0.4, exact=True),
+        "highest-dropout-aligned": make_case((2, 30, 40, 4), 32, rate=0.4, exact=True),
+        "no-rows": make_case((2, 0, 4, 6), 6),
         "even-kernel": make_case((2, 4, 4, 6), 4, side=2),
         "one-pixel": make_case((2, 1, 1, 24), 24, features=5),
         "no-samples": make_case((0, 4, 4, 6), 6, features=5),
     }
     layouts = {
-        "batch": Layout(
-            functools.partial(resblock, epsilon=1e-5, num_groups=2, precision="highest"),
+        "batch": Layout(block_with_dropout, make_block, "i,,i->i", shared_gradients=12),
+        "highest": Layout(
+            functools.partial(block_with_dropout, precision="highest"),
             make_block,
             "i,,i->i",
             shared_gradients=12,
-        )
+        ),
     }
-    larges = {"unet": make_case((2, 32, 32, 320), 640, features=1280, num_groups=32)}
+    larges = {
+        "unet": make_case((2, 32, 32, 320), 640, features=1280, num_groups=32),
+        "dropout": make_case((16, 32, 32, 128), 128, num_groups=32, rate=0.1),
+    }
 
 
 def state_dict(data, kind="param", prefix=""):
@@ -155,12 +195,15 @@ def state_dict(data, kind="param", prefix=""):
 
 @pytest.mark.numerics
 @pytest.mark.parametrize(**recorded("resblock"))
-def test_recorded_vectors(path, implementation):
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_recorded_vectors(path, precision, implementation):
+    if precision is None and jax.default_backend() == "gpu":
+        pytest.skip("TF32 is not meant to reach this tolerance")
     data = load(path)
     x, dy, y, dx = (np.moveaxis(data[key], 1, -1) for key in ("x", "grad_out", "out", "grad_x"))
     params, grads = (resblock_params_from_torch(state_dict(data, k)) for k in ("param", "grad"))
     options = {key: data[key] for key in ("num_groups", "epsilon")}
-    op = functools.partial(resblock, **options, precision="highest", implementation=implementation)
+    op = functools.partial(resblock, **options, precision=precision, implementation=implementation)
     found, vjp = jax.vjp(op, x, params, data.get("temb"))
     check = functools.partial(assert_close, tolerance=2e-5)
     jax.tree.map(check, (found, *vjp(dy)), (y, dx, grads, data.get("grad_temb")))
@@ -180,19 +223,40 @@ def test_a_block_saves_two_activations_and_repeats_no_convolution(last):
     saved = jax.eval_shape(lambda *args: jax.vjp(op, *args)[1], x, params)
     assert sum(leaf.size for leaf in jax.tree.leaves(saved)) <= (1.1 + last / 256) * x.size
     step = jax.jit(jax.value_and_grad(stack_of_blocks, (0, 1))).trace(x, [params])
-    # On the CPU, the kernels' gradients are matrix products, as a 1x1 shortcut is everywhere.
-    for platform, count in (("tpu", 6), ("cpu", 4)):
-        text = step.lower(lowering_platforms=(platform,)).as_text()
-        assert text.count("stablehlo.convolution") == count
+    assert step.lower(lowering_platforms=("tpu",)).as_text().count("stablehlo.convolution") == 6
+    on_the_cpu = step.lower(lowering_platforms=("cpu",)).as_text()
+    assert own_kernels(on_the_cpu) == sorted(FUSED) and "stablehlo.convolution" not in on_the_cpu
+
+
+def print_peak_of_four_blocks():
+    x = jnp.ones((1, 192, 192, 256))
+    blocks = jax.tree.map(lambda p: jnp.full(p.shape, 0.01), [param_shapes(256, 256)] * 4)
+    step = jax.jit(jax.grad(stack_of_blocks, (0, 1))).lower(x, blocks).compile()
+    peak = heap.peak_bytes(lambda: jax.block_until_ready(step(x, blocks)))
+    results = step.memory_analysis().output_size_in_bytes
+    print("nan" if peak is None else (peak - results) / x.nbytes)
 
 
 @pytest.mark.transformation
-def test_four_blocks_train_in_twelve_inputs():
+def test_four_blocks_train_in_ten_inputs():
+    """In a real run, so that the kernels' own memory counts. The gradients themselves do not."""
     if jax.default_backend() != "cpu":
         pytest.skip("cuDNN's workspace would count; the benchmark reports it")
-    x = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32)
-    step = jax.jit(jax.grad(stack_of_blocks, (0, 1))).lower(x, [param_shapes(256, 256)] * 4)
-    assert compile_as_users_do(step).memory_analysis().temp_size_in_bytes <= 12 * 4 * x.size
+    if np.isnan(inputs := float(run_function(print_peak_of_four_blocks, default_flags=True))):
+        pytest.skip("this system does not tell the peak of resident memory")
+    assert 7 < inputs <= 10
+
+
+@pytest.mark.transformation
+def test_second_derivatives_through_the_fused_kernels(rng):
+    """The contract takes them in float64, which has the direct form."""
+    point, direction = (make_block(rng, 2, None) for _ in range(2))
+
+    def product(implementation):
+        loss = lambda args: jnp.sin(block_with_dropout(*args, implementation)).sum()  # noqa: E731
+        return jax.jit(lambda at: jax.jvp(jax.grad(loss), [at], [direction])[1])(point)
+
+    jax.tree.map(functools.partial(assert_close, tolerance=1e-4), product("ffi"), product("xla"))
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
@@ -319,6 +383,12 @@ def without(layer):
         ({"params": without("conv_shortcut")}, ValueError, r"\['conv2'\].*\(KH, KW, 6, 4\)"),
         ({"params": without("time_emb_proj")}, ValueError, "params must have time_emb_proj"),
         ({"temb": np.ones((1, 3))}, ValueError, r"temb must have shape \(2, 3\).*got \(1, 3\)"),
+        ({"dropout_rate": 0.1}, TypeError, "key must be one typed PRNG key.*got None"),
+        ({"dropout_rate": 1.5}, ValueError, "dropout_rate must be from 0 to 1, got 1.5"),
+        ({"output_scale_factor": 0}, ValueError, "output_scale_factor must be"),
+        ({"time_embedding_norm": "ada_group"}, ValueError, "time_embedding_norm must be one of"),
+        ({"time_embedding_norm": "scale_shift"}, ValueError, r"\(T, 12\) for time_embedding_norm"),
+        ({"time_embedding_norm": "scale_shift", "temb": None}, ValueError, "temb must be given"),
         ({"num_groups": 4}, ValueError, "num_groups must divide the 6 channels, got 4"),
     ],
 )

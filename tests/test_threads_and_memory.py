@@ -4,15 +4,21 @@ import concurrent.futures
 import ctypes
 import gc
 import hashlib
+import mmap
+import pathlib
 import platform
+import sys
+import time
 
 import jax
 import numpy as np
 import pytest
+from test_resblock import param_shapes
 
 import jax_ops
 from contract import from_every_contract
 from jax_ops import _self_check, build_octree
+from jax_ops._ffi import backends
 from support import run_function
 
 FLAT = 16  # Bytes for each call. The smallest block of the heap has 32.
@@ -88,6 +94,27 @@ def print_growth_per_call():
             if (growth := growth_per_call(call, 10_000)) <= FLAT:
                 break
         print(name, growth)
+
+
+def print_megabytes_of_idle_scratch():
+    """After blocks of ever more channels, each of which needs larger working memory."""
+
+    def resident():
+        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+    for channels in range(320, 900, 64):
+        params = jax.tree.map(lambda p: np.ones(p.shape, p.dtype), param_shapes(channels, channels))
+        x = np.ones((3, 32, 32, channels), np.float32)
+        jax_ops.resblock(x, params, epsilon=1e-5).block_until_ready()
+    time.sleep(0.1)  # Another thread frees XLA's temporaries.
+    before = resident()
+    backends.BACKENDS["cpu"].module.release_idle_scratch()
+    print(before - resident())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_scratch_that_is_kept_has_a_limit():
+    assert 30 < float(run_function(print_megabytes_of_idle_scratch, JAX_PLATFORMS="cpu")) <= 64
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc for the heap's size")

@@ -76,12 +76,31 @@ BUDGETS = [
     ),
     Budget("Dropout", "DropINS_8BFloat16E", "dropout", 24),
     Budget("GroupNorm, moments", r"SweepINS_8BFloat16E\w*WorkE0", "group_norm_forward", 24),
-    Budget("GroupNorm, result", r"SweepINS_8BFloat16E\w*WorkE1", "group_norm_forward", 24),
-    Budget("GroupNorm, sums", r"SweepINS_8BFloat16E\w*WorkE2", "group_norm_backward", 24, 4),
-    Budget("GroupNorm, gradient", r"SweepINS_8BFloat16E\w*WorkE3", "group_norm_backward", 24, 4),
+    Budget("GroupNorm, result", r"SweepINS_8BFloat16E\w*WorkE1ELb0", "group_norm_forward", 24),
+    Budget("GroupNorm, sums", r"SweepINS_8BFloat16E\w*WorkE2ELb0", "group_norm_backward", 24, 4),
+    Budget(
+        "GroupNorm, gradient", r"SweepINS_8BFloat16E\w*WorkE3ELb0", "group_norm_backward", 24, 4
+    ),
     _product("Convolve", "bfloat16", 128, 2.5),
     _product("SumWeightGradient", "bfloat16", 128, 2.5),
     # The rest keep these kernels from getting worse. PrRoI's elements are those that it reads.
+    Budget(
+        "GroupNorm + dropout, result", r"SweepINS_8BFloat16E\w*WorkE1ELb1", "group_norm_forward", 32
+    ),
+    Budget(
+        "GroupNorm + dropout, sums",
+        r"SweepINS_8BFloat16E\w*WorkE2ELb1",
+        "group_norm_backward",
+        40,
+        4,
+    ),
+    Budget(
+        "GroupNorm + dropout, gradient",
+        r"SweepINS_8BFloat16E\w*WorkE3ELb1",
+        "group_norm_backward",
+        40,
+        4,
+    ),
     _product("Convolve", "float32", 128, 3.1),
     _product("SumWeightGradient", "float32", 128, 5.2),
     _product("Convolve", "bfloat16", 64, 3.8),

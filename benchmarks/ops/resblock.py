@@ -112,6 +112,12 @@ STANDARD = {
     "resblock-memory-1": lambda dtype: workload(dtype, (1, 256, 256, 256), 1, timed=False),
     "resblock-memory-4": lambda dtype: workload(dtype, (1, 256, 256, 256), 4, timed=False),
 }
+NEIGHBOURS = {
+    "resblock-odd": lambda dtype: workload(dtype, (6, 30, 22, 192), 1),
+    "resblock-small-maps": lambda dtype: workload(dtype, (8, 8, 8, 256), 1),
+    "resblock-narrow": lambda dtype: workload(dtype, (4, 96, 96, 64), 1),
+    "resblock-wide": lambda dtype: workload(dtype, (2, 16, 16, 1280), 1),
+}
 SWEEP = {
     "resblock": lambda dtype, size: workload(dtype, (1, *[scaled(64, size**0.5) + 1] * 2, 128), 1)
 }

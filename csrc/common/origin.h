@@ -17,6 +17,7 @@ inline Shape IndexStrides(const Call& call) {
 // The operand "origin" is sharded with the data, and starts with the shard's place on each axis.
 class Origin {
  public:
+  Origin() = default;
   explicit Origin(Call& call) {
     const auto strides = call.attributes().Ints("origin_strides");
     Require(strides.size() <= kMaxAxes, "origin_strides has more than 16 entries");
@@ -34,8 +35,8 @@ class Origin {
 
  private:
   static constexpr size_t kMaxAxes = 16;
-  const uint32_t* place_;
-  int axes_;
+  const uint32_t* place_ = nullptr;
+  int axes_ = 0;
   uint64_t strides_[kMaxAxes] = {};
 };
 

@@ -1,5 +1,7 @@
 // GroupNorm + SiLU on the CPU. Vectors run across all channels, whatever the groups, and a task is
 // a chunk of one sample's positions. Narrow rows are joined into lines that fill whole vectors.
+#include "group_norm/cpu.h"
+
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -9,6 +11,7 @@
 #include "common/cpu/streaming.h"
 #include "common/registry.h"
 #include "group_norm/cpu_band.h"
+#include "group_norm/cpu_mask.h"
 #include "group_norm/mathematics.h"
 
 namespace jax_ops::group_norm {
@@ -17,8 +20,9 @@ namespace {
 template <typename T>
 class Normaliser {
  public:
-  // For `samples` samples from `first` on.
-  Normaliser(const Problem& problem, int64_t first, int64_t samples, Workers& workers)
+  // For `samples` samples from `first` on. An `uncached` result is streamed to memory.
+  Normaliser(const Problem& problem, int64_t first, int64_t samples, bool uncached,
+             Workers& workers)
       : p_(problem),
         workers_(workers),
         first_(first),
@@ -27,16 +31,14 @@ class Normaliser {
         chunk_rows_(joined_ * std::clamp<int64_t>(32768 / (joined_ * problem.channels), 32, 256)),
         chunks_(CeilDiv(problem.positions, chunk_rows_)),
         pitch_(RoundUp(problem.channels, kLanes<A>)),
-        uncached_(OutgrowsCache(samples * problem.positions * problem.channels * sizeof(T))) {}
+        uncached_(uncached),
+        keeps_dz_(std::is_same_v<T, A> && !uncached_),
+        draws_(workers.count()) {}
 
-  template <Pass kPass>
-  void Run() {
-    if constexpr (kPass == Pass::kForward) Measure();
-    if constexpr (kPass == Pass::kBackward) {
-      Differentiate();
-    } else {
-      Apply();
-    }
+  void Run(Pass pass) {
+    if (pass == Pass::kMeasure || pass == Pass::kForward) Measure();
+    if (pass == Pass::kForward || pass == Pass::kRecompute) Apply();
+    if (pass == Pass::kBackward) Differentiate();
   }
 
  private:
@@ -68,20 +70,18 @@ class Normaliser {
 
   void Apply() {
     Sweep<Work::kOutput>(0.4, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
-      at.Write(at.Constants().Output(at.Here(at.chunk.x)));
+      at.Write(at.Masked(at.Constants().Output(at.Here(at.chunk.x))));
     });
   }
 
   void Differentiate() {
-    // dx can hold dz between the sweeps, which saves a sigmoid, unless that would round it or
-    // send it to memory and back.
-    const bool keep_dz = std::is_same_v<T, A> && !uncached_;
     partials_.Reserve(members_ * chunks_ * 3 * pitch_);
     Sweep<Work::kGradientSums>(0.5, [&](const auto& at, auto& sums) JAX_OPS_INLINE_LAMBDA {
       const auto channel = at.Constants();
-      const auto x = at.Here(at.chunk.x), dz = channel.Cotangent(x, at.Here(at.chunk.dy));
+      const auto x = at.Here(at.chunk.x),
+                 dz = channel.Cotangent(x, at.Masked(at.Here(at.chunk.dy)));
       channel.AddGradients(sums, x, dz);
-      if (keep_dz) at.Write(dz);
+      if (keeps_dz_) at.Write(dz);
     });
     corrections_.Reserve(members_ * 2 * p_.channels);
     ForSamples([&](int64_t sample, const Member& member, std::vector<Sums<double>>& totals) {
@@ -100,7 +100,8 @@ class Normaliser {
     Sweep<Work::kInputGradient>(0.5, [&](const auto& at, auto&) JAX_OPS_INLINE_LAMBDA {
       const auto channel = at.Constants();
       const auto x = at.Here(at.chunk.x);
-      const auto dz = keep_dz ? at.Here(at.chunk.out) : channel.Cotangent(x, at.Here(at.chunk.dy));
+      const auto dz =
+          keeps_dz_ ? at.Here(at.chunk.out) : channel.Cotangent(x, at.Masked(at.Here(at.chunk.dy)));
       const auto [first, second] = at.chunk.corrections;
       at.Write(channel.InputGradient(x, dz, {at.Shared(first), at.Shared(second)}));
     });
@@ -117,6 +118,7 @@ class Normaliser {
     Channel<const A*> constants;
     const A* pivots;
     Sums<const A*> corrections;
+    Mask<A> mask;
   };
 
   // kCount adjacent vectors in one line of a chunk.
@@ -137,6 +139,9 @@ class Normaliser {
       return B::Of([&](int v) JAX_OPS_INLINE_LAMBDA {
         return LoadInOrder(from + row_start + channel + v * kLanes<A>, lanes);
       });
+    }
+    JAX_OPS_INLINE B Masked(const B& band) const {
+      return chunk.mask.Apply(row_start + channel, band);
     }
     JAX_OPS_INLINE void Put(auto* row, const B& band) const {
       Unroll<kCount>([&](auto v) JAX_OPS_INLINE_LAMBDA {
@@ -174,16 +179,16 @@ class Normaliser {
   void Sweep(double cost, auto visit) {
     const int64_t tasks = members_ * chunks_;
     cost *= double(p_.positions) * p_.channels / chunks_;
-    workers_.ForRanges(tasks, cost, [&](int64_t begin, int64_t end, int) {
+    workers_.ForRanges(tasks, cost, [&](int64_t begin, int64_t end, int worker) {
       // The second sweep goes backwards, to start on what the first left in the cache.
       for (int64_t task = begin; task < end; ++task) {
-        SweepChunk<kWork>(IsSum(kWork) ? task : tasks - 1 - task, visit);
+        SweepChunk<kWork>(IsSum(kWork) ? task : tasks - 1 - task, draws_[worker], visit);
       }
     });
   }
 
   template <Work kWork>
-  void SweepChunk(int64_t task, const auto& visit) const {
+  void SweepChunk(int64_t task, Scratch<uint16_t>& draws, const auto& visit) const {
     constexpr bool kSums = IsSum(kWork);
     const int64_t sample = task / chunks_, first = task % chunks_ * chunk_rows_;
     const int64_t channels = p_.channels, width = joined_ * channels, rows = RowsOf(task % chunks_);
@@ -214,6 +219,10 @@ class Normaliser {
     if constexpr (kWork == Work::kInputGradient) {
       const A* own = &corrections_[sample * 2 * channels];
       chunk.corrections = {as_line(own), as_line(own + channels)};
+    }
+    if (p_.drops && kWork != Work::kMoments && !(kWork == Work::kInputGradient && keeps_dz_)) {
+      chunk.mask = Mask<A>(p_.Row<uint32_t>(kKey, member), *p_.Row<A>(kRate, member),
+                           p_.MaskIndex(member[kIndex]) + first * channels, rows * channels, draws);
     }
     Sums<A*> line_sums;
     if constexpr (kSums) {
@@ -267,35 +276,56 @@ class Normaliser {
   Workers& workers_;
   const int64_t first_, members_, joined_, chunk_rows_, chunks_, pitch_;
   const bool uncached_;
+  // dx can hold dz between the sweeps, which saves a sigmoid, unless that would round it or send it
+  // to memory and back.
+  const bool keeps_dz_;
+  std::vector<Scratch<uint16_t>> draws_;  // For each worker.
   Scratch<A> partials_;     // (samples, chunks, 3, pitch): two sums, and the moments' pivot.
   Scratch<A> corrections_;  // (samples, 2, channels).
 };
 
-template <Pass kPass>
+template <Pass kPass, bool kDrops>
 void Run(Call& call, Workers& workers) {
-  const Problem p = Parse(call, kPass);
+  Normalise(Parse(call, kPass, kDrops), kPass, workers);
+}
+
+const Registration<Workers> forward("group_norm_forward", Run<Pass::kForward, false>);
+const Registration<Workers> recompute("group_norm_recompute", Run<Pass::kRecompute, false>);
+const Registration<Workers> backward("group_norm_backward", Run<Pass::kBackward, false>);
+const Registration<Workers> dropping_forward("group_norm_dropout_forward",
+                                             Run<Pass::kForward, true>);
+const Registration<Workers> dropping_recompute("group_norm_dropout_recompute",
+                                               Run<Pass::kRecompute, true>);
+const Registration<Workers> dropping_backward("group_norm_dropout_backward",
+                                              Run<Pass::kBackward, true>);
+
+}  // namespace
+
+void Normalise(const Problem& p, Pass pass, Workers& workers) {
   WithFloatType(p.dtype, [&]<typename T>() {
     if (p.members.size() * p.positions * p.channels == 0) {
-      const auto [data, size] = p.SmallResult<Wide<T>>(kPass);
+      const auto [data, size] = p.SmallResult<Wide<T>>(pass);
       std::fill_n(data, size, 0);
       return;
     }
     const int64_t samples = p.members.size(), size = p.positions * p.channels;
+    // The cache is better spent on the inputs, which are read twice, than on the result.
+    const bool uncached = OutgrowsCache(2 * samples * size * sizeof(T));
     if (samples < 4 * workers.count() || OutgrowsCache(workers.count() * size * sizeof(T))) {
-      return Normaliser<T>(p, 0, samples, workers).template Run<kPass>();
+      // As few samples at a time as give each worker a few megabytes, for the same reason.
+      const int64_t together = CeilDiv(workers.count() * (int64_t{4} << 20), size * sizeof(T));
+      for (int64_t first = 0; first < samples; first += together) {
+        Normaliser<T>(p, first, std::min(together, samples - first), uncached, workers).Run(pass);
+      }
+      return;
     }
     // With enough samples, a worker takes whole ones, and its second sweep finds them cached.
     workers.ForRanges(samples, 0.7 * size + 20.0 * p.channels,
                       [&](int64_t begin, int64_t end, int) {
                         Workers alone(1, {});
-                        Normaliser<T>(p, begin, end - begin, alone).template Run<kPass>();
+                        Normaliser<T>(p, begin, end - begin, uncached, alone).Run(pass);
                       });
   });
 }
 
-const Registration<Workers> forward("group_norm_forward", Run<Pass::kForward>);
-const Registration<Workers> recompute("group_norm_recompute", Run<Pass::kRecompute>);
-const Registration<Workers> backward("group_norm_backward", Run<Pass::kBackward>);
-
-}  // namespace
 }  // namespace jax_ops::group_norm

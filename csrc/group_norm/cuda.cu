@@ -1,6 +1,7 @@
 // GroupNorm + SiLU on CUDA. A thread keeps one packet of channels and strides over a chunk of
 // positions. A team for each channel then adds up the chunks, and one for each group finishes.
 #include "common/cuda/sums.cuh"
+#include "dropout/cuda_stream.cuh"
 
 namespace jax_ops::group_norm {
 
@@ -55,8 +56,37 @@ JAX_OPS_DEVICE void WritePartials(const Problem& p, const Plan<A>& plan,
   SyncBlock();
 }
 
+// Dropout after the SiLU, for one thread's column.
+template <typename A>
+struct Mask {
+  uint32_t key[4];
+  uint64_t first_index;
+  dropout::Effect<A> effect;
+
+  // An aligned packet lies within one counter's draws. Any other may span two.
+  template <bool kAligned, int kCount>
+  JAX_OPS_DEVICE void Apply(uint64_t at, Packet<A, kCount>& values) const {
+    using dropout::kDrawsPerCounter;
+    const uint64_t index = first_index + at;
+    const int skipped = kAligned && kCount == kDrawsPerCounter ? 0 : index % kDrawsPerCounter;
+    uint32_t kept = 0;
+    JAX_OPS_NO_UNROLL
+    for (int drawn = 0; drawn < (kAligned ? 1 : skipped + kCount); drawn += kDrawsPerCounter) {
+      const dropout::Draws draws = dropout::Draw(key, (index + drawn) / kDrawsPerCounter);
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kDrawsPerCounter; ++i) {
+        kept |= uint32_t(draws[i] >= effect.threshold) << (drawn + i);
+      }
+    }
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values.at[i] = kept >> skipped >> i & 1 ? values.at[i] * effect.factor : 0;
+    }
+  }
+};
+
 // One thread's packet of channels in one chunk.
-template <typename T, Work kWork>
+template <typename T, Work kWork, bool kDrops>
 struct Column {
   using A = Wide<T>;
   static constexpr int kCount = kPacket<T>;
@@ -67,12 +97,13 @@ struct Column {
   Window window;
   Channel<A> channels[kCount];
   Sums<A> sums[kCount];  // Or, for the input's gradient, the corrections.
+  Mask<A> mask;
 
   // Takes the packets at `first`, and at each `step` from there, before `end`.
   template <bool kAligned, typename Index>
   JAX_OPS_DEVICE void Walk(Index first, Index step, Index end) {
     // The rows that a thread loads before it computes.
-    constexpr int kInFlight = !kAligned ? 1 : kBackward ? 2 : 4;
+    constexpr int kInFlight = !kAligned ? 1 : (kBackward ? 2 : 4) / (kDrops ? 2 : 1);
     const auto part_at = [&](Index at) {
       if constexpr (kAligned) {
         return Whole{at < end};
@@ -93,19 +124,22 @@ struct Column {
       for (int item = 0; item < kInFlight; ++item) {
         const Index at = first + item * step;
         if (at >= end) break;
-        const auto results = Compute(xs[item], dys[item]);
+        const auto results = Compute<kAligned>(xs[item], dys[item], at);
         if constexpr (!IsSum(kWork)) StorePacket(out + at, NarrowAll<T>(results), part_at(at));
       }
     }
   }
 
-  JAX_OPS_DEVICE Packet<A, kCount> Compute(const Packet<T>& xs, const Packet<T>& dys) {
-    Packet<A, kCount> values = WidenAll(xs);
+  template <bool kAligned>
+  JAX_OPS_DEVICE Packet<A, kCount> Compute(const Packet<T>& xs, const Packet<T>& dys, uint64_t at) {
+    Packet<A, kCount> values = WidenAll(xs), cotangents;
+    if constexpr (kBackward) cotangents = WidenAll(dys);
+    if constexpr (kBackward && kDrops) mask.template Apply<kAligned>(at, cotangents);
     JAX_OPS_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const Channel<A>& channel = channels[i];
       A& value = values.at[i];
-      const A dz = kBackward ? channel.Cotangent(value, Widen(dys.at[i])) : 0;
+      const A dz = kBackward ? channel.Cotangent(value, cotangents.at[i]) : 0;
       if constexpr (kWork == Work::kMoments) {
         AddMoments(sums[i], value, channel.centre);
       } else if constexpr (kWork == Work::kGradientSums) {
@@ -114,11 +148,12 @@ struct Column {
         value = kBackward ? channel.InputGradient(value, dz, sums[i]) : channel.Output(value);
       }
     }
+    if constexpr (!kBackward && kDrops) mask.template Apply<kAligned>(at, values);
     return values;
   }
 };
 
-template <typename T, Work kWork>
+template <typename T, Work kWork, bool kDrops>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     Sweep(const __grid_constant__ Problem p, const __grid_constant__ Plan<Wide<T>> plan) {
   using A = Wide<T>;
@@ -136,11 +171,18 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     const int64_t c = left + ThreadIndex() % plan.columns * kCount, top = chunk * plan.chunk_rows;
     const int rows =
         lane < plan.lanes && c < p.channels ? int(Least(plan.chunk_rows, p.positions - top)) : 0;
-    Column<T, kWork> column;
+    Column<T, kWork, kDrops> column;
     column.x = p.Row<T>(kX, member, top) + c;
     column.dy = p.Row<T>(kDy, member, top) + c;
     column.out = p.Row<T>(kOut, member, top) + c;
     const Window window = column.window = WindowOf<kCount>(c, p.channels);
+    if constexpr (kDrops) {
+      JAX_OPS_UNROLL
+      for (int word = 0; word < 4; ++word)
+        column.mask.key[word] = p.Row<uint32_t>(kKey, member)[word];
+      column.mask.first_index = p.MaskIndex(member[kIndex]) + top * p.channels + c;
+      column.mask.effect = dropout::EffectOf(*p.Row<A>(kRate, member), /*upscale=*/true);
+    }
 
     if constexpr (kWork == Work::kMoments) {
       Packet<A, kCount> pivots;
@@ -230,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   }
 }
 
-template <typename T, Pass kPass>
+template <typename T, Pass kPass, bool kDrops>
 void LaunchPass(const Problem& p, Stream& stream) {
   using A = Wide<T>;
   const int64_t samples = p.members.size(), packets = CeilDiv(p.channels, kPacket<T>);
@@ -252,7 +294,8 @@ void LaunchPass(const Problem& p, Stream& stream) {
     plan.corrections = stream.Scratch<A>(kBackward ? samples * 2 * p.channels : 0);
     constexpr Work kSumming = kBackward ? Work::kGradientSums : Work::kMoments;
     constexpr int kSharedBytes = kPartialsPitch<A, kPacket<T>> * kPacket<T> * sizeof(Sums<A>);
-    Launch(stream, Sweep<T, kSumming>, {writing.blocks, kThreads, kSharedBytes}, p, plan);
+    Launch(stream, Sweep < T, kSumming, kDrops && kBackward >,
+           {writing.blocks, kThreads, kSharedBytes}, p, plan);
     const auto in_teams = [&](auto kernel, int64_t tasks, int64_t threads) {
       const int team = PowerOfTwo(threads, kThreads);
       Launch(stream, kernel, {CeilDiv(tasks * team, kThreads), kThreads, kTeamSumBytes}, p, plan,
@@ -262,22 +305,29 @@ void LaunchPass(const Problem& p, Stream& stream) {
     in_teams(FinishGroups<A, kBackward>, samples * p.groups, p.group_width());
   }
   constexpr Work kWriting = kPass == Pass::kBackward ? Work::kInputGradient : Work::kOutput;
-  Launch(stream, Sweep<T, kWriting>, writing, p, plan);
+  Launch(stream, Sweep<T, kWriting, kDrops>, writing, p, plan);
 }
 
-template <Pass kPass>
+template <Pass kPass, bool kDrops>
 void Run(Call& call, Stream& stream) {
-  const Problem p = Parse(call, kPass);
+  const Problem p = Parse(call, kPass, kDrops);
   WithFloatType(p.dtype, [&]<typename T>() {
-    if (p.members.size() * p.positions * p.channels > 0) return LaunchPass<T, kPass>(p, stream);
+    if (p.members.size() * p.positions * p.channels > 0)
+      return LaunchPass<T, kPass, kDrops>(p, stream);
     const auto [data, size] = p.SmallResult<Wide<T>>(kPass);
     Fill(stream, data, 0, size);
   });
 }
 
-const Registration<Stream> forward("group_norm_forward", Run<Pass::kForward>);
-const Registration<Stream> recompute("group_norm_recompute", Run<Pass::kRecompute>);
-const Registration<Stream> backward("group_norm_backward", Run<Pass::kBackward>);
+const Registration<Stream> forward("group_norm_forward", Run<Pass::kForward, false>);
+const Registration<Stream> recompute("group_norm_recompute", Run<Pass::kRecompute, false>);
+const Registration<Stream> backward("group_norm_backward", Run<Pass::kBackward, false>);
+const Registration<Stream> dropping_forward("group_norm_dropout_forward",
+                                            Run<Pass::kForward, true>);
+const Registration<Stream> dropping_recompute("group_norm_dropout_recompute",
+                                              Run<Pass::kRecompute, true>);
+const Registration<Stream> dropping_backward("group_norm_dropout_backward",
+                                             Run<Pass::kBackward, true>);
 
 }  // namespace
 }  // namespace jax_ops::group_norm

@@ -16,7 +16,6 @@ from jax.typing import ArrayLike, DTypeLike
 import jax_ops
 from jax_ops._checks import Checks, Implementation
 from jax_ops._dropout import Mode
-from jax_ops._group_norm import parse_groups
 
 Initializer = Callable[..., Any]
 # NNX calls it with a tuple of arrays, and Linen with the arrays themselves. Both add `dtype=`.
@@ -76,38 +75,19 @@ def _varying(broadcast_dims: Sequence[int], x: ArrayLike) -> list[int]:
     return [axis for axis in range(len(shape)) if axis not in constant]
 
 
+def drop_attention(weights: jax.Array, key: Any, rate: float, broadcast: bool) -> jax.Array:
+    """As in Flax, a broadcast mask is the same for every example and head."""
+    return jax_ops.dropout(key, weights, rate, axis=(-2, -1) if broadcast else None)
+
+
 def norm_shapes(channels: int) -> Shapes:
     return {"scale": (channels,), "bias": (channels,)}
-
-
-def resblock_shapes(
-    in_features: int, out_features: int, temb_features: int | None, num_groups: int
-) -> dict[str, Shapes]:
-    check = Checks("ResBlock")
-    first = check.integer("in_features", in_features, 1)
-    last = check.integer("out_features", out_features, 1)
-    parse_groups(check, num_groups, first, last)
-
-    def linear(*leading: int) -> Shapes:
-        return {"kernel": (*leading, last), "bias": (last,)}
-
-    layers = {"norm1": norm_shapes(first), "conv1": linear(3, 3, first)}
-    layers |= {"norm2": norm_shapes(last), "conv2": linear(3, 3, last)}
-    if first != last:
-        layers["conv_shortcut"] = linear(1, 1, first)
-    if temb_features is not None:
-        layers["time_emb_proj"] = linear(check.integer("temb_features", temb_features, 1))
-    return layers
 
 
 class NormConfig(Promoting, Protocol):
     num_groups: int
     epsilon: float
     implementation: Implementation
-
-
-class ResBlockConfig(NormConfig, Protocol):
-    precision: jax.lax.PrecisionLike
 
 
 def group_norm_silu(
@@ -121,19 +101,6 @@ def group_norm_silu(
         num_groups=layer.num_groups,
         epsilon=layer.epsilon,
         shift=shift,
-        implementation=layer.implementation,
-    )
-
-
-def resblock(layer: ResBlockConfig, x: ArrayLike, params: Any, temb: ArrayLike | None) -> jax.Array:
-    x, params = promote(layer, x, params)
-    return jax_ops.resblock(
-        x,
-        params,
-        temb,
-        epsilon=layer.epsilon,
-        num_groups=layer.num_groups,
-        precision=layer.precision,
         implementation=layer.implementation,
     )
 

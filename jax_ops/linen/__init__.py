@@ -1,6 +1,7 @@
 """The ops as Flax Linen layers."""
 
 import jax_ops._layers  # noqa: F401  First, since it says what to install.
+from jax_ops.linen._attention import dot_product_attention
 from jax_ops.linen._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
 from jax_ops.linen._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
 from jax_ops.linen._quantized import LSQ, QuantConv, QuantDense
@@ -17,4 +18,5 @@ __all__ = [
     "QuantConv",
     "QuantDense",
     "ResBlock",
+    "dot_product_attention",
 ]

@@ -10,9 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 import jax_ops
 from jax_ops._checks import Implementation
 from jax_ops._dropout import Mode
-from jax_ops._layers import common
+from jax_ops._layers import common, resblock
 from jax_ops._layers.common import Initializer, PromoteDtype
 from jax_ops._prroi import Layout
+from jax_ops._resblock import TimeEmbeddingNorm
 from jax_ops.linen._parameters import Parameters, declare
 
 
@@ -155,6 +156,15 @@ class ResBlock(nn.Module):
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
         promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
             only the input is cast, since the kernels take wider parameters as they are.
+        time_embedding_norm: "default" adds the projected embedding. With "scale_shift" it
+            scales and shifts the second norm's result.
+        output_scale_factor: The result is divided by it.
+        dropout_rate: Of a dropout after the second SiLU, in training.
+        use_bias: Whether the convolutions have biases.
+        use_shortcut: Whether the input goes through a 1x1 convolution at equal widths too.
+        use_shortcut_bias: Whether that convolution has a bias. None follows `use_bias`.
+        deterministic: True in evaluation. With dropout, give it here or to the call.
+        rng_collection: The name of the dropout's stream of keys.
 
     Examples:
         >>> block, x = jax_ops.linen.ResBlock(64, epsilon=1e-5), jnp.ones((2, 4, 4, 32))
@@ -174,24 +184,38 @@ class ResBlock(nn.Module):
     bias_init: Initializer = common.zeros
     implementation: Implementation = "auto"
     promote_dtype: PromoteDtype | None = None
+    time_embedding_norm: TimeEmbeddingNorm = "default"
+    output_scale_factor: float = 1.0
+    dropout_rate: float = 0.0
+    use_bias: bool = True
+    use_shortcut: bool = False
+    use_shortcut_bias: bool | None = None
+    deterministic: bool | None = None
+    rng_collection: str = "dropout"
 
     @nn.compact
-    def __call__(self, x: ArrayLike, temb: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, temb: ArrayLike | None = None, deterministic: bool | None = None
+    ) -> jax.Array:
         """Applies the block.
 
         Args:
             x: `(N, H, W, in_features)`.
             temb: `(N, T)`, the time embedding. The block has a projection if `init` is given one.
+            deterministic: With dropout, give it here or to the layer, not both.
 
         Returns:
             `(N, H, W, out_features)`.
         """
         first = common.channels_of("ResBlock", "x", x)
         time = None if temb is None else common.channels_of("ResBlock", "temb", temb)
-        layers = common.resblock_shapes(first, self.out_features, time, self.num_groups)
         params = {}
-        for name, shapes in layers.items():
+        for name, shapes in resblock.shapes(self, first, time).items():
             kernel = self.time_kernel_init if name == "time_emb_proj" else self.kernel_init
             rest = self.scale_init, self.bias_init, self.param_dtype
             params[name] = Parameters(kernel, *rest, name=name)(shapes)
-        return common.resblock(self, x, params, temb)
+        drops = self.dropout_rate > 0 and not nn.merge_param(
+            "deterministic", self.deterministic, deterministic
+        )
+        key = self.make_rng(self.rng_collection) if drops else None
+        return resblock.apply(self, x, params, temb, key)

@@ -1,6 +1,7 @@
 """The ops as Flax NNX layers."""
 
 import jax_ops._layers  # noqa: F401  First, since it says what to install.
+from jax_ops.nnx._attention import dot_product_attention
 from jax_ops.nnx._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
 from jax_ops.nnx._octree_networks import OctreeResNet, OctreeUNet
@@ -29,6 +30,7 @@ __all__ = [
     "QuantizationReport",
     "ResBlock",
     "calibrate",
+    "dot_product_attention",
     "export_quantized",
     "fold_batch_norm",
     "load_torch_state",

@@ -1,6 +1,7 @@
 """Pooling, dropout, the fused norm and the residual block."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ import jax_ops
 from jax_ops._checks import Checks, Implementation
 from jax_ops._dropout import MODES, Mode
 from jax_ops._group_norm import parse_groups
-from jax_ops._layers import common
+from jax_ops._layers import common, resblock
 from jax_ops._layers.common import Initializer, PromoteDtype
 from jax_ops._prroi import Layout
+from jax_ops._resblock import TimeEmbeddingNorm
 from jax_ops.nnx._parameters import Metadata, Parameters, add_parameters, read_parameters
 
 
@@ -123,19 +125,23 @@ class Dropout(nnx.Dropout):
         Returns:
             An array in the shape of `inputs`.
         """
-        check, where = Checks("Dropout"), "be given to the layer or to the call"
-        deterministic = self.deterministic if deterministic is None else deterministic
+        deterministic = self._is_deterministic(deterministic)
+        return common.drop(self, inputs, deterministic, lambda: self._next_key(rngs))
+
+    def _is_deterministic(self, given: bool | None) -> bool:
+        deterministic = self.deterministic if given is None else given
         if deterministic is None:
-            check.refuse("deterministic", where, None)
+            Checks("Dropout").refuse("deterministic", "be given to the layer or to the call", None)
+        return deterministic
 
-        def next_key() -> jax.Array:
-            source = self.rngs if rngs is None else rngs
-            if source is None:
-                check.refuse("rngs", f"{where} in training", None)
-            stream = source[self.rng_collection] if isinstance(source, nnx.Rngs) else source
-            return stream() if isinstance(stream, nnx.RngStream) else stream
-
-        return common.drop(self, inputs, deterministic, next_key)
+    def _next_key(self, given: nnx.Rngs | nnx.RngStream | jax.Array | None) -> jax.Array:
+        source = self.rngs if given is None else given
+        if source is None:
+            Checks("Dropout").refuse(
+                "rngs", "be given to the layer or to the call in training", None
+            )
+        stream = source[self.rng_collection] if isinstance(source, nnx.Rngs) else source
+        return stream() if isinstance(stream, nnx.RngStream) else stream
 
 
 class GroupNormSiLU(nnx.Module):
@@ -228,7 +234,14 @@ class ResBlock(nnx.Module):
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
         promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
             only the input is cast, since the kernels take wider parameters as they are.
-        rngs: The keys for the initialisers.
+        time_embedding_norm: "default" adds the projected embedding. With "scale_shift" it
+            scales and shifts the second norm's result.
+        output_scale_factor: The result is divided by it.
+        dropout_rate: Of a dropout after the second SiLU, in training.
+        use_bias: Whether the convolutions have biases.
+        use_shortcut: Whether the input goes through a 1x1 convolution at equal widths too.
+        use_shortcut_bias: Whether that convolution has a bias. None follows `use_bias`.
+        rngs: The keys for the initialisers, and for dropout.
         kernel_metadata: Keywords for the `nnx.Param` of each convolution's kernel, such as its
             sharding.
         time_kernel_metadata: The same for the time projection's.
@@ -241,7 +254,11 @@ class ResBlock(nnx.Module):
         (2, 4, 4, 64)
     """
 
-    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
+    # For a layer that was pickled without these.
+    promote_dtype: PromoteDtype | None = None
+    time_embedding_norm: TimeEmbeddingNorm = "default"
+    output_scale_factor: float = 1.0
+    dropout_rate: float = 0.0
 
     def __init__(
         self,
@@ -260,6 +277,12 @@ class ResBlock(nnx.Module):
         bias_init: Initializer = common.zeros,
         implementation: Implementation = "auto",
         promote_dtype: PromoteDtype | None = None,
+        time_embedding_norm: TimeEmbeddingNorm = "default",
+        output_scale_factor: float = 1.0,
+        dropout_rate: float = 0.0,
+        use_bias: bool = True,
+        use_shortcut: bool = False,
+        use_shortcut_bias: bool | None = None,
         rngs: nnx.Rngs,
         kernel_metadata: Metadata = None,
         time_kernel_metadata: Metadata = None,
@@ -270,29 +293,52 @@ class ResBlock(nnx.Module):
         self.temb_features, self.num_groups, self.epsilon = temb_features, num_groups, epsilon
         self.dtype, self.precision, self.implementation = dtype, precision, implementation
         self.promote_dtype = promote_dtype
-        layers = common.resblock_shapes(in_features, out_features, temb_features, num_groups)
-        for name, shapes in layers.items():
+        self.time_embedding_norm, self.output_scale_factor = (
+            time_embedding_norm,
+            output_scale_factor,
+        )
+        self.dropout_rate, self.use_bias = dropout_rate, use_bias
+        self.use_shortcut, self.use_shortcut_bias = use_shortcut, use_shortcut_bias
+        for name, shapes in resblock.shapes(self, in_features, temb_features).items():
             initializers = {"kernel": kernel_init, "scale": scale_init, "bias": bias_init}
             metadata = {"kernel": kernel_metadata, "scale": scale_metadata, "bias": bias_metadata}
             if name == "time_emb_proj":
                 initializers["kernel"], metadata["kernel"] = time_kernel_init, time_kernel_metadata
             layer = Parameters()
             add_parameters(layer, shapes, initializers, metadata, param_dtype, rngs)
+            if "bias" not in shapes:
+                layer.bias = nnx.data(None)
             setattr(self, name, layer)
+        if dropout_rate > 0:
+            # It holds the mode and the keys. The block's kernels do its work.
+            self.dropout = Dropout(dropout_rate, rngs=rngs)
 
-    def __call__(self, x: ArrayLike, temb: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: ArrayLike,
+        temb: ArrayLike | None = None,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
+    ) -> jax.Array:
         """Applies the block.
 
         Args:
             x: `(N, H, W, in_features)`.
             temb: `(N, T)`, the time embedding.
+            deterministic: Overrides the mode that `.train()` and `.eval()` set for the dropout.
+            rngs: Keys, or one key, for the dropout in place of the layer's.
 
         Returns:
             `(N, H, W, out_features)`.
         """
+        drops = self.dropout_rate > 0 and not self.dropout._is_deterministic(deterministic)
         params = {
             name: layer.read()
             for name, layer in vars(self).items()
             if isinstance(layer, Parameters)
         }
-        return common.resblock(self, x, params, temb)
+        return self._apply(x, params, temb, self.dropout._next_key(rngs) if drops else None)
+
+    def _apply(self, x: ArrayLike, params: Any, temb: ArrayLike | None, key: Any) -> jax.Array:
+        return resblock.apply(self, x, params, temb, key)

@@ -57,5 +57,7 @@ def children_of(node: Any) -> dict[str, Any]:
 class Parameters(nnx.Module):
     """One layer's parameters, inside a fused block."""
 
+    bias: nnx.Param[jax.Array] | None
+
     def read(self) -> dict[str, jax.Array]:
         return read_parameters(self)

@@ -167,6 +167,11 @@ JAX_OPS_INLINE void Prefetch(const void* element, int64_t bytes) {
   __builtin_prefetch(static_cast<const char*>(element) + bytes);
 }
 
+// The same, for a line that is not needed soon enough to take room in L1.
+JAX_OPS_INLINE void PrefetchToL2(const void* element, int64_t bytes) {
+  __builtin_prefetch(static_cast<const char*>(element) + bytes, 0, 2);
+}
+
 // Zeroes the lanes from `count` on.
 template <typename V>
 JAX_OPS_INLINE V KeepLanes(V v, int count) {

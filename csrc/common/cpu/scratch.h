@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <new>
+#include <utility>
 #include <vector>
 
+#include "common/cpu/blocks.h"
 #include "common/cpu/workers.h"
 
 namespace jax_ops {
@@ -16,26 +16,23 @@ class Scratch {
   Scratch() = default;
   explicit Scratch(int64_t size) { Reserve(size); }
 
+  Scratch(Scratch&& other) noexcept : block_(std::exchange(other.block_, {})) {}
+  ~Scratch() { ReturnBlock(block_); }
+
   // Makes room for `size` elements. The contents do not survive growth.
   T* Reserve(int64_t size) {
-    if (size > capacity_) {
-      data_.reset(static_cast<T*>(::operator new(size * sizeof(T), kAlignment)));
-      capacity_ = size;
+    if (size * sizeof(T) > block_.bytes) {
+      ReturnBlock(std::exchange(block_, {}));
+      block_ = TakeBlock(size * sizeof(T));
     }
     return data();
   }
 
-  T* data() const { return data_.get(); }
+  T* data() const { return static_cast<T*>(block_.data); }
   T& operator[](int64_t index) const { return data()[index]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-
-  std::unique_ptr<T, Free> data_;
-  int64_t capacity_ = 0;
+  Block block_;
 };
 
 // One Scratch for each worker, allocated when that worker first needs it.

@@ -68,6 +68,7 @@ def run(
     model: onnx.ModelProto, inputs: Sequence[np.ndarray], optimise: bool = True
 ) -> list[np.ndarray]:
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # Errors only. An unfinished graph has unused constants.
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:

@@ -89,7 +89,9 @@ def _group_norm_silu_for_onnx(x: Any, scale: Any, bias: Any, shift: Any, options
     centred = groups - groups.mean(axes, keepdims=True)
     variance = jnp.square(centred).mean(axes, keepdims=True)
     normalised = (centred * jax.lax.rsqrt(variance + options.epsilon)).reshape(x.shape)
-    scale, bias = (jnp.expand_dims(vector, range(x.ndim - 1)) for vector in (scale, bias))
+    scale, bias = (
+        jnp.expand_dims(jnp.atleast_2d(own), range(1, x.ndim - 1)) for own in (scale, bias)
+    )
     return jax.nn.silu(normalised * scale + bias).astype(x.dtype)
 
 

@@ -9,10 +9,11 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 import jax_ops
-from jax_ops import _image_conv
+from jax_ops import _group_norm, _image_conv
 from jax_ops._checks import Checks
-from jax_ops._layers import common
+from jax_ops._layers import common, resblock
 from jax_ops._layers.quantizer import KernelAxes
+from jax_ops._resblock import modulate
 from jax_ops.nnx._layers import ResBlock
 from jax_ops.nnx._octree import OctreeConv, OctreeDeconv
 from jax_ops.nnx._parameters import Parameters, read_parameters
@@ -126,34 +127,48 @@ class QuantBlockLayer(Quantized, Parameters):
 class UnfusedResBlock(ResBlock):
     """Rounding the convolutions' inputs needs them in memory, which the fused block avoids."""
 
-    def __call__(self, x: ArrayLike, temb: ArrayLike | None = None) -> jax.Array:
-        layers = {name: own for name, own in vars(self).items() if isinstance(own, Parameters)}
-        params = {name: layer.read() for name, layer in layers.items()}
-        self._check_call(x, params, temb)
+    def _apply(self, x: ArrayLike, params: Any, temb: ArrayLike | None, key: Any) -> jax.Array:
+        self._check_call(x, params, temb, key)
         x, params = common.promote(self, x, params)
-
-        def normalise(name: str, x: jax.Array, shift: jax.Array | None = None) -> jax.Array:
-            options: Any = {"num_groups": self.num_groups, "epsilon": self.epsilon, "shift": shift}
-            return jax_ops.group_norm_silu(
-                x, **params[name], **options, implementation=self.implementation
-            )
+        options = _group_norm.Options(self.implementation, self.num_groups, self.epsilon)
 
         def linear(name: str, x: jax.Array) -> jax.Array:
-            if isinstance(layer := layers[name], QuantBlockLayer):
+            if isinstance(layer := getattr(self, name), QuantBlockLayer):
                 x = layer._quantize_input(x)
-            kernel, bias = (params[name][key].astype(x.dtype) for key in ("kernel", "bias"))
+            kernel, bias = params[name]["kernel"].astype(x.dtype), params[name].get("bias")
             if kernel.ndim == 2:
-                return jnp.dot(x, kernel, precision=self.precision) + bias[None]
-            return _image_conv.plain(x, kernel, self.precision) + bias[None, None, None]
+                y = jnp.dot(x, kernel, precision=self.precision)
+            else:
+                y = _image_conv.plain(x, kernel, self.precision)
+            return (
+                y if bias is None else y + jnp.expand_dims(bias.astype(y.dtype), range(y.ndim - 1))
+            )
 
-        shift = None if temb is None else linear("time_emb_proj", jax.nn.silu(jnp.asarray(temb)))
-        hidden = linear("conv1", normalise("norm1", x))
-        y = linear("conv2", normalise("norm2", hidden, shift))
-        return y + (linear("conv_shortcut", x) if "conv_shortcut" in layers else x)
+        first, second = (
+            (params[name]["scale"], params[name]["bias"]) for name in ("norm1", "norm2")
+        )
+        time: Any = (
+            None if temb is None else linear("time_emb_proj", jax.nn.silu(jnp.asarray(temb)))
+        )
+        if self.time_embedding_norm == "scale_shift":
+            second, time = (
+                modulate(second[0][None], second[1][None], time.astype(second[0].dtype)),
+                None,
+            )
+        hidden = linear("conv1", _group_norm.unchecked(x, *first, None, options))
+        hidden = _group_norm.unchecked(hidden, *second, time, options)
+        if key is not None:
+            hidden = jax_ops.dropout(
+                key, hidden, self.dropout_rate, implementation=self.implementation
+            )
+        y = linear("conv2", hidden) + (
+            linear("conv_shortcut", x) if "conv_shortcut" in params else x
+        )
+        return y if self.output_scale_factor == 1 else y / self.output_scale_factor
 
     def _check_call(self, *arguments: Any) -> None:
         """Refuses what the fused block would."""
-        jax.eval_shape(lambda: common.resblock(self, *arguments))
+        jax.eval_shape(lambda: resblock.apply(self, *arguments))
 
 
 class Form(NamedTuple):

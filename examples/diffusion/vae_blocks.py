@@ -4,7 +4,6 @@ Their weights load by diffusers' names, into jax_ops' blocks and into plain Flax
 """
 
 import itertools
-import pathlib
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 from flax import nnx
 from matplotlib.figure import Figure
 from tqdm import trange
 
-from examples import command, stereo
+from examples import stereo
 from jax_ops.nnx import ResBlock, load_torch_state
 
 NAMES = [f"encoder.down_blocks.{stage}.resnets.{index}" for stage in (0, 1) for index in (0, 1)]
@@ -87,21 +84,12 @@ def measure(title: str, model: nnx.Module, image: jax.Array) -> tuple[float, flo
     return seconds, megabytes
 
 
-def main() -> None:
-    parser = command.parser(__doc__, "diffusion")
-    about = "an AutoencoderKL's diffusion_pytorch_model.safetensors; random if not given"
-    parser.add_argument("--weights", type=pathlib.Path, help=about)
-    parser.add_argument("--size", type=command.count, default=128, help="the photograph's side")
-    options = parser.parse_args()
-    try:
-        weights = (
-            safetensors.numpy.load_file(options.weights) if options.weights else random_weights()
-        )
-        models = {"jax_ops": load(ResBlock, weights), "plain Flax": load(PlainBlock, weights)}
-    except (OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        parser.error(f"cannot load {options.weights}: {error}")
-    shape = 1, options.size, options.size, 3
-    image = jax.image.resize(stereo.photographs()[:1] * 2 - 1, shape, "linear")
+def load_both(weights: Mapping[str, np.ndarray]) -> dict[str, nnx.Module]:
+    return {"jax_ops": load(ResBlock, weights), "plain Flax": load(PlainBlock, weights)}
+
+
+def compare(models: dict[str, nnx.Module], size: int) -> Figure:
+    image = jax.image.resize(stereo.photographs()[:1] * 2 - 1, (1, size, size, 3), "linear")
     results = [measure(title, model, image) for title, model in models.items()]
 
     figure = Figure((7, 3.5), layout="constrained")
@@ -111,9 +99,5 @@ def main() -> None:
     ):
         axes.bar_label(axes.bar(list(models), values, color=["C0", "grey"]), fmt="%.3g")
         axes.set(ylabel=label, ylim=(0, 1.1 * max(values)))
-    figure.suptitle(f"A training step through four blocks at {options.size}x{options.size}")
-    command.save(figure, options.out)
-
-
-if __name__ == "__main__":
-    main()
+    figure.suptitle(f"A training step through four blocks at {size}x{size}")
+    return figure

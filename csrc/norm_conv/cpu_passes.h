@@ -1,0 +1,17 @@
+// The three convolutions. Each may regroup the members of its own copy of the problem.
+#pragma once
+
+#include "common/cpu/workers.h"
+#include "norm_conv/problem.h"
+
+namespace jax_ops::norm_conv {
+
+// Writes y or, going backward, the activation's gradient.
+void Convolve(Problem p, bool backward, Workers& workers);
+
+void WriteKernelGradient(Problem p, Workers& workers);
+
+// Nanoseconds for one tile.
+inline double TileCost(const Problem& p) { return 0.7 * (p.x_channels + 16) * (p.y_channels + 16); }
+
+}  // namespace jax_ops::norm_conv

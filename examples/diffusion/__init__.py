@@ -1,0 +1,1 @@
+"""A published diffusion model on the fused residual block."""
