@@ -107,8 +107,8 @@ def workload(
 
 
 STANDARD = {
-    "resblock-unet": lambda dtype: workload(dtype, (2, 64, 64, 320), 1),
-    "resblock-vae": lambda dtype: workload(dtype, (1, 256, 256, 128), 1),
+    "resblock-unet": lambda dtype: workload(dtype, (2, 64, 64, 320), 1, compiled=True),
+    "resblock-vae": lambda dtype: workload(dtype, (1, 256, 256, 128), 1, compiled=True),
     "resblock-memory-1": lambda dtype: workload(dtype, (1, 256, 256, 256), 1, timed=False),
     "resblock-memory-4": lambda dtype: workload(dtype, (1, 256, 256, 256), 4, timed=False),
 }

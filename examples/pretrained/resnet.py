@@ -13,6 +13,7 @@ from examples.pretrained.task import Task, predict
 from jax_ops.nnx import fold_batch_norm, load_torch_state
 
 REPOSITORY = "timm/resnet18.a1_in1k"
+SIZE = 224  # As the model was trained.
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
@@ -86,8 +87,8 @@ def task(small: bool) -> Task:
         skimage.data.rocket(),
         skimage.data.stereo_motorcycle()[0],
     ]
-    size, rng = 64 if small else 224, np.random.default_rng(1)
-    held_out = [crops(unseen, rng, 8, size) for _ in range(2 if small else 8)]
+    rng = np.random.default_rng(1)
+    held_out = [crops(unseen, rng, 8, SIZE) for _ in range(2 if small else 8)]
     model = fold_batch_norm(model, held_out[0])
     expected = np.concatenate([predict(model, batch) for batch in held_out])
 
@@ -98,8 +99,8 @@ def task(small: bool) -> Task:
     ends = {"conv1": {"weight_bits": 8}, "fc": {"weight_bits": 8}}
     return Task(
         model,
-        lambda rng: crops(seen, rng, 8, size),
-        lambda rng: crops(seen, rng, 8, size // 2),  # Four times as many steps in the same time.
+        lambda rng: crops(seen, rng, 8, SIZE),
+        lambda rng: crops(seen, rng, 8, SIZE // 2),  # Four times as many steps in the same time.
         held_out,
         "logit error",
         score,
