@@ -85,20 +85,20 @@ BUDGETS = [
     _product("SumWeightGradient", "bfloat16", 128, 2.5),
     # The rest keep these kernels from getting worse. PrRoI's elements are those that it reads.
     Budget(
-        "GroupNorm + dropout, result", r"SweepINS_8BFloat16E\w*WorkE1ELb1", "group_norm_forward", 32
+        "GroupNorm + dropout, result", r"SweepINS_8BFloat16E\w*WorkE1ELb1", "group_norm_forward", 25
     ),
     Budget(
         "GroupNorm + dropout, sums",
         r"SweepINS_8BFloat16E\w*WorkE2ELb1",
         "group_norm_backward",
-        40,
+        33,
         4,
     ),
     Budget(
         "GroupNorm + dropout, gradient",
         r"SweepINS_8BFloat16E\w*WorkE3ELb1",
         "group_norm_backward",
-        40,
+        33,
         4,
     ),
     _product("Convolve", "float32", 128, 3.1),
