@@ -174,9 +174,14 @@ def _backward_types(x: Any, scale: Any, bias: Any, statistics: Any, kernel: Any,
     return (x.shape, x.dtype), gradients, (kernel.shape, kernel.dtype)
 
 
+# An export for several platforms lowers the CPU's branch for CUDA too, where it never runs.
 _fused_forward = _ffi.Kernel(
-    "norm_conv_forward", twin=_forward_twin, results=_forward_types, indexed=True
+    "norm_conv_forward", twin=_forward_twin, results=_forward_types, indexed=True, platforms=["cpu"]
 )
 _fused_backward = _ffi.Kernel(
-    "norm_conv_backward", twin=_backward_twin, results=_backward_types, indexed=True
+    "norm_conv_backward",
+    twin=_backward_twin,
+    results=_backward_types,
+    indexed=True,
+    platforms=["cpu"],
 )

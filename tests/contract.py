@@ -354,6 +354,15 @@ class Contract(ShardingContract):
         case.check(jax.export.deserialize(exported.serialize()).call(*inputs), expected, inputs)
 
     @pytest.mark.transformation
+    def test_export_for_two_platforms(self, case, rng):
+        if "cuda" not in backends.BACKENDS:
+            pytest.skip("built without nvcc")
+        inputs, expected = case.sample(rng)
+        run = jax.jit(case.with_gradients(case.function("auto")))
+        options = {"platforms": ("cpu", "cuda"), "disabled_checks": jax_ops.export_checks()}
+        case.check(jax.export.export(run, **options)(*inputs).call(*inputs), expected, inputs)
+
+    @pytest.mark.transformation
     def test_a_symbolic_shape_works_or_is_named(self, case, implementation, rng):
         """Each axis of the data in turn, with every other axis of that size."""
         (_, *args), (expected, *_) = case.sample(rng)

@@ -92,7 +92,7 @@ class ShardingContract:
             options = {"in_specs": tuple(manual[1:]), "out_specs": manual[0], "axis_names": names}
             op = jax.shard_map(alone, mesh=mesh, **options, check_vma=True)
             if layout.local:
-                alone = shard_by_shard(alone, manual[0])
+                alone = shard_by_shard(alone, manual[1:])
         expected = jax.jit(with_gradients(alone))(*inputs)
         with jax.set_mesh(mesh):
             placed = [jax.device_put(x, spec) for x, spec in zip(inputs, specs, strict=True)]
@@ -218,13 +218,19 @@ class ShardingContract:
                 assert "all-gather" not in compiled.as_text()
 
 
-def shard_by_shard(op, spec):
-    """Calls `op` on the halves of its first argument, along each axis that `spec` names."""
+def shard_by_shard(op, specs):
+    """Calls `op` on the halves of its arguments, along each axis that their `specs` name."""
 
-    def run(x, *rest, axis=0):
-        if axis == len(spec):
-            return op(x, *rest)
-        parts = jax.numpy.split(x, 2 if spec[axis] else 1, axis)
-        return jax.numpy.concatenate([run(part, *rest, axis=axis + 1) for part in parts], axis)
+    def halves(arg, spec, axis):
+        return jax.numpy.split(arg, 2, axis) if axis < len(spec) and spec[axis] else [arg, arg]
+
+    def run(*args, axis=0):
+        if axis == len(specs[0]):
+            return op(*args)
+        if not specs[0][axis]:
+            return run(*args, axis=axis + 1)
+        pairs = (halves(arg, spec, axis) for arg, spec in zip(args, specs, strict=True))
+        results = [run(*own, axis=axis + 1) for own in zip(*pairs, strict=True)]
+        return jax.numpy.concatenate(results, axis)
 
     return run

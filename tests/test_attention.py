@@ -54,3 +54,14 @@ def test_flaxs_layers_reach_the_kernel_only_in_training(run, ours, rng):
     training = jax.jit(lambda x: run(x, False, **with_ours))
     assert own_kernels(training.lower(x).as_text()) == ["dropout"]
     assert jnp.abs(training(x) - run(x, True, **options)).max() > 0.1
+
+
+@pytest.mark.parametrize("ours", [jax_ops.nnx, jax_ops.linen])
+def test_forward_mode_on_the_twin(ours, rng):
+    query, key, value = normal(rng, (3, 2, 5, 4, 3))
+    options = {"dropout_rng": KEY, "dropout_rate": 0.25, "implementation": "xla"}
+
+    def attend(value):
+        return ours.dot_product_attention(query, key, value, **options)
+
+    assert_close(jax.jvp(attend, [value], [key])[1], attend(key))  # It is linear in the values.

@@ -188,3 +188,16 @@ def test_a_dtype_that_the_runtime_lacks_is_named():
     model = nnx.Sequential(layer, jnp.float32)
     with pytest.raises(ValueError, match="convert a float32 form"):
         to_onnx(model, np.ones((1, 4, 4, 2), np.float32))
+
+
+def test_attention_with_our_dropout_exports_with_its_mask(rng):
+    class Model(nnx.Module):
+        def __init__(self):
+            ours = {"attention_fn": jax_ops.nnx.dot_product_attention, "dropout_rate": 0.1}
+            self.attention = nnx.MultiHeadAttention(2, 8, decode=False, **ours, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.attention(x, mask=np.tri(5, dtype=bool)[None, None], deterministic=True)
+
+    model, x = Model(), normal(rng, (2, 5, 8))
+    assert_close(run(to_onnx(model, x), x)[0], model(x))

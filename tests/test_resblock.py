@@ -175,12 +175,13 @@ class TestContract(Contract):
         "no-samples": make_case((0, 4, 4, 6), 6, features=5),
     }
     layouts = {
-        "batch": Layout(block_with_dropout, make_block, "i,,i->i", shared_gradients=12),
+        "batch": Layout(block_with_dropout, make_block, "i,,i->i", shared_gradients=12, local=True),
         "highest": Layout(
             functools.partial(block_with_dropout, precision="highest"),
             make_block,
             "i,,i->i",
             shared_gradients=12,
+            local=True,
         ),
     }
     larges = {

@@ -101,6 +101,19 @@ def test_the_layers_dropout_follows_its_mode():
     assert jnp.abs(run(block) - undropped).max() > 0.1
 
 
+def test_the_layers_rate_is_that_of_its_dropout():
+    options = {"epsilon": 1e-5, "num_groups": 2, "dropout_rate": 0.5, "rng_collection": "noise"}
+    rngs, x = nnx.Rngs(params=0, noise=1), jnp.sin(jnp.arange(64.0)).reshape(1, 4, 4, 4)
+    block = ResBlock(4, 4, **options, deterministic=True, rngs=rngs)
+    undropped = block(x)
+    block.train()
+    assert jnp.abs(block(x) - undropped).max() > 0.1
+    block.set_attributes(rate=0.0)
+    assert_equal(block(x), undropped)
+    with pytest.raises(TypeError, match=r"^ResBlock: use_shortcut must be a static bool"):
+        ResBlock(4, 4, **options, use_shortcut="false", rngs=rngs)
+
+
 def test_a_traced_rate_a_typed_key_and_a_bias_of_none():
     data = recording("dropout")
     (x, y), params = images(data, "x", "out"), resblock_params_from_torch(state_dict(data))

@@ -50,6 +50,8 @@ class Kernel:
 
     An `indexed` kernel is also told the row-major index of its elements in the unsharded result.
     Zeros in all the operands must add nothing to a sum, since they replace XLA's padding.
+
+    `platforms` have a native form. The twin runs on the other one without a warning.
     """
 
     def __init__(
@@ -59,7 +61,9 @@ class Kernel:
         twin: Callable[..., tuple[jax.Array, ...]],
         results: Callable[..., Sequence[tuple[Sequence[int], Any]]],
         indexed: bool = False,
+        platforms: Sequence[str] = ("cpu", "cuda"),
     ) -> None:
+        self._platforms = platforms
         self.name, self._twin, self._results, self._indexed = name, twin, results, indexed
         self._primitive = primitive = Primitive(backends.TARGET_PREFIX + name)
         primitive.multiple_results = True
@@ -154,7 +158,7 @@ class Kernel:
         split: int,
         mapped: int,
     ) -> Any:
-        if platform and self._uses_kernel(platform, ctx, options):
+        if platform and platform in self._platforms and self._uses_kernel(platform, ctx, options):
             attributes = dict(options.attributes())
             call = CustomCall(platform, self.name, attributes, mapped, split, self._indexed)
             return _lower_native(call, ctx, *operands)

@@ -75,9 +75,12 @@ def _varying(broadcast_dims: Sequence[int], x: ArrayLike) -> list[int]:
     return [axis for axis in range(len(shape)) if axis not in constant]
 
 
-def drop_attention(weights: jax.Array, key: Any, rate: float, broadcast: bool) -> jax.Array:
+def drop_attention(
+    weights: jax.Array, key: Any, rate: float, broadcast: bool, implementation: Implementation
+) -> jax.Array:
     """As in Flax, a broadcast mask is the same for every example and head."""
-    return jax_ops.dropout(key, weights, rate, axis=(-2, -1) if broadcast else None)
+    axis = (-2, -1) if broadcast else None
+    return jax_ops.dropout(key, weights, rate, axis=axis, implementation=implementation)
 
 
 def norm_shapes(channels: int) -> Shapes:

@@ -18,10 +18,12 @@ class Config(NormConfig, Protocol):
     precision: jax.lax.PrecisionLike
     time_embedding_norm: TimeEmbeddingNorm
     output_scale_factor: float
-    dropout_rate: float
     use_bias: bool
     use_shortcut: bool
     use_shortcut_bias: bool | None
+
+    @property
+    def dropout_rate(self) -> float: ...
 
 
 def shapes(layer: Config, in_features: int, temb_features: int | None) -> dict[str, Shapes]:
@@ -32,6 +34,10 @@ def shapes(layer: Config, in_features: int, temb_features: int | None) -> dict[s
     parse_groups(check, layer.num_groups, first, last)
     parse_rate(check, layer.dropout_rate, "dropout_rate")
     check.positive("output_scale_factor", layer.output_scale_factor)
+    check.flag("use_bias", layer.use_bias)
+    for name in ("use_shortcut", "use_shortcut_bias"):
+        if getattr(layer, name) is not None:
+            check.flag(name, getattr(layer, name))
 
     def linear(*kernel: int, use_bias: bool = layer.use_bias) -> Shapes:
         return {"kernel": kernel, "bias": kernel[-1:]} if use_bias else {"kernel": kernel}

@@ -91,7 +91,8 @@ def prepare(
         y, vjp = jax.vjp(lambda *moving: op(*moving, *constants), *parameters)
         return [y, *vjp(dy)]
 
-    with jax.default_matmul_precision("highest"):
+    # A GPU's default is TF32. The CPU keeps its own, which chooses the fused residual block.
+    with jax.default_matmul_precision(None if device.platform == "cpu" else "highest"):
         return functools.partial(jax.jit(step).lower(*arguments).compile(), *arguments)
 
 

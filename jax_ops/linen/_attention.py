@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import DTypeLike
 
+from jax_ops._checks import Implementation
 from jax_ops._layers.common import drop_attention
 
 
@@ -26,8 +27,11 @@ def dot_product_attention(
     precision: Any = None,
     module: nn.Module | None = None,
     force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., jax.Array] | None = None,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+    *,
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """An `attention_fn` for `nn.MultiHeadAttention` that drops with `jax_ops.dropout`.
 
@@ -47,17 +51,23 @@ def dot_product_attention(
         precision: Of the two products, as in `jax.lax`.
         module: Where to sow the weights, before any is dropped.
         force_fp32_for_softmax: As in Flax.
+        einsum_dot_general: The `dot_general` of both products.
         qk_attn_weights_einsum: Takes the place of `jnp.einsum` for the logits.
         attn_weights_value_einsum: Takes its place for the result.
+        implementation: Of the dropout: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
 
     Returns:
         `(..., queries, heads, value depth)`.
     """
-    einsum = functools.partial(jnp.einsum, precision=precision)
+    einsum = functools.partial(
+        jnp.einsum, precision=precision, _dot_general=einsum_dot_general or jax.lax.dot_general
+    )
 
     def drop_and_attend(equation: str, weights: jax.Array, value: jax.Array) -> jax.Array:
         if not deterministic and dropout_rate != 0:
-            weights = drop_attention(weights, dropout_rng, dropout_rate, broadcast_dropout)
+            weights = drop_attention(
+                weights, dropout_rng, dropout_rate, broadcast_dropout, implementation
+            )
         return (attn_weights_value_einsum or einsum)(equation, weights, value)
 
     return nn.dot_product_attention(

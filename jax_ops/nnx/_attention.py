@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import attention, dtypes
+from jax.typing import DTypeLike
 
+from jax_ops._checks import Implementation
 from jax_ops._layers.common import drop_attention
 
 
@@ -20,6 +22,11 @@ def dot_product_attention(
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: nnx.Module | None = None,
+    *,
+    implementation: Implementation = "auto",
     **options: Any,
 ) -> jax.Array:
     """An `attention_fn` for `nnx.MultiHeadAttention` that drops with `jax_ops.dropout`.
@@ -36,6 +43,10 @@ def dot_product_attention(
         dropout_rng: The key of the mask.
         dropout_rate: The probability of dropping a weight.
         deterministic: True in evaluation.
+        dtype: The dtype of the computation. By default, that of the inputs.
+        precision: Of the two products, as in `jax.lax`.
+        module: Where to sow the weights, before any is dropped.
+        implementation: Of the dropout: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
         **options: The other keywords of `nnx.dot_product_attention`.
 
     Returns:
@@ -47,13 +58,20 @@ def dot_product_attention(
         >>> layer(jnp.ones((1, 5, 8)), deterministic=False).shape
         (1, 5, 8)
     """
+    # By keyword, since jax2onnx replaces Flax's function by one with another order.
+    options |= {
+        "bias": bias,
+        "mask": mask,
+        "dtype": dtype,
+        "precision": precision,
+        "module": module,
+    }
     if deterministic or dropout_rate == 0:
-        unused = broadcast_dropout, dropout_rng, dropout_rate, deterministic
-        return nnx.dot_product_attention(query, key, value, bias, mask, *unused, **options)
+        return nnx.dot_product_attention(query, key, value, **options)
     promote = options.get("promote_dtype", dtypes.promote_dtype)
-    query, key, value = promote((query, key, value), dtype=options.get("dtype"))
-    weights = attention.dot_product_attention_weights(query, key, bias, mask, **options)
-    weights = drop_attention(weights, dropout_rng, dropout_rate, broadcast_dropout)
+    query, key, value = promote((query, key, value), dtype=dtype)
+    weights = attention.dot_product_attention_weights(query, key, **options)
+    weights = drop_attention(weights, dropout_rng, dropout_rate, broadcast_dropout, implementation)
     if (group := query.shape[-2] // value.shape[-2]) > 1:
         value = jnp.repeat(value, group, axis=-2)
-    return jnp.einsum("...hqk,...khd->...qhd", weights, value, precision=options.get("precision"))
+    return jnp.einsum("...hqk,...khd->...qhd", weights, value, precision=precision)

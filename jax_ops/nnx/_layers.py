@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jax_ops
 from jax_ops._checks import Checks, Implementation
-from jax_ops._dropout import MODES, Mode
+from jax_ops._dropout import MODES, Mode, parse_rate
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common, resblock
 from jax_ops._layers.common import Initializer, PromoteDtype
@@ -241,6 +241,8 @@ class ResBlock(nnx.Module):
         use_bias: Whether the convolutions have biases.
         use_shortcut: Whether the input goes through a 1x1 convolution at equal widths too.
         use_shortcut_bias: Whether that convolution has a bias. None follows `use_bias`.
+        deterministic: True in evaluation, where nothing is dropped. None leaves it to the call.
+        rng_collection: The name of the dropout's stream of keys.
         rngs: The keys for the initialisers, and for dropout.
         kernel_metadata: Keywords for the `nnx.Param` of each convolution's kernel, such as its
             sharding.
@@ -258,7 +260,6 @@ class ResBlock(nnx.Module):
     promote_dtype: PromoteDtype | None = None
     time_embedding_norm: TimeEmbeddingNorm = "default"
     output_scale_factor: float = 1.0
-    dropout_rate: float = 0.0
 
     def __init__(
         self,
@@ -283,6 +284,8 @@ class ResBlock(nnx.Module):
         use_bias: bool = True,
         use_shortcut: bool = False,
         use_shortcut_bias: bool | None = None,
+        deterministic: bool | None = False,
+        rng_collection: str = "dropout",
         rngs: nnx.Rngs,
         kernel_metadata: Metadata = None,
         time_kernel_metadata: Metadata = None,
@@ -297,7 +300,8 @@ class ResBlock(nnx.Module):
             time_embedding_norm,
             output_scale_factor,
         )
-        self.dropout_rate, self.use_bias = dropout_rate, use_bias
+        parse_rate(Checks("ResBlock"), dropout_rate, "dropout_rate")
+        self.use_bias = use_bias
         self.use_shortcut, self.use_shortcut_bias = use_shortcut, use_shortcut_bias
         for name, shapes in resblock.shapes(self, in_features, temb_features).items():
             initializers = {"kernel": kernel_init, "scale": scale_init, "bias": bias_init}
@@ -310,8 +314,15 @@ class ResBlock(nnx.Module):
                 layer.bias = nnx.data(None)
             setattr(self, name, layer)
         if dropout_rate > 0:
-            # It holds the mode and the keys. The block's kernels do its work.
-            self.dropout = Dropout(dropout_rate, rngs=rngs)
+            # It holds the rate, the mode and the keys. The block's kernels do its work.
+            self.dropout = Dropout(
+                dropout_rate, deterministic=deterministic, rng_collection=rng_collection, rngs=rngs
+            )
+
+    @property
+    def dropout_rate(self) -> float:
+        """The rate of the sublayer `dropout`, or 0 if the block was built without one."""
+        return self.dropout.rate if hasattr(self, "dropout") else 0.0
 
     def __call__(
         self,

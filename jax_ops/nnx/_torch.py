@@ -42,6 +42,7 @@ def load_torch_state(
     missing, left over or misshapen is an error that names it, and then nothing is changed.
 
     Every `LSQ` in the module forgets its step, and fits a new one to the next training batch.
+    A module from `nnx.eval_shape` has no keys for its dropout until you call `nnx.reseed`.
 
     Args:
         module: Its variables keep their dtypes and shardings.
