@@ -219,18 +219,18 @@ class ShardingContract:
 
 
 def shard_by_shard(op, specs):
-    """Calls `op` on the halves of its arguments, along each axis that their `specs` name."""
-
-    def halves(arg, spec, axis):
-        return jax.numpy.split(arg, 2, axis) if axis < len(spec) and spec[axis] else [arg, arg]
+    """Calls `op` on the parts of its arguments that `specs` give each device of a 2x2 mesh."""
 
     def run(*args, axis=0):
         if axis == len(specs[0]):
             return op(*args)
-        if not specs[0][axis]:
-            return run(*args, axis=axis + 1)
-        pairs = (halves(arg, spec, axis) for arg, spec in zip(args, specs, strict=True))
-        results = [run(*own, axis=axis + 1) for own in zip(*pairs, strict=True)]
+        names = specs[0][axis]
+        count = 1 if names is None else 2 ** np.size(names)
+        parts = [
+            jax.numpy.split(arg, count, axis) if axis < len(spec) and spec[axis] else [arg] * count
+            for arg, spec in zip(args, specs, strict=True)
+        ]
+        results = [run(*own, axis=axis + 1) for own in zip(*parts, strict=True)]
         return jax.numpy.concatenate(results, axis)
 
     return run
