@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from jax_ops import _sparse_conv
+from jax_ops import _batch_norm, _sparse_conv
 from jax_ops._ffi import backends
 from jax_ops.octree._blend import blend
 
@@ -53,6 +53,11 @@ def _programs(rng):
     yield (
         lambda x, w: blend(x, w.astype(np.float32), table(), implementation="auto"),
         [(rows, width), (rows // 2 + 1, taps)],
+    )
+    norm = _batch_norm.Options("auto", None, relu=True, has_residual=True)
+    yield (
+        lambda x, v: _batch_norm.batch_norm(x, x[:, 0] > 0, v, v, x, None, 1e-5, options=norm)[0],
+        [(rows, width), (width,)],
     )
     along, block = axis or 0, size(256)
     yield (

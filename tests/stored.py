@@ -21,7 +21,7 @@ import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
 import scratch_sizes
-from jax_ops import octree
+from jax_ops import _batch_norm, octree
 
 CLOUDS = [np.sin(np.arange(3.0 * count) ** 2).reshape(count, 3) ** 3 for count in (14, 6)]
 TREE = jax_ops.build_octree(CLOUDS, 3, 1)
@@ -59,6 +59,12 @@ def block(x, temb, vector, kernel, shortcut, precision="highest", **options):
     return jax_ops.resblock(
         x, params, temb, epsilon=1e-5, num_groups=2, precision=precision, **options
     )
+
+
+def batch_norm(x, scale, residual):
+    options = _batch_norm.Options("ffi", None, relu=True, has_residual=True)
+    mask = values(*x.shape[:-1]) > -0.5
+    return _batch_norm.batch_norm(x, mask, scale, -scale, residual, None, 1e-5, options=options)[0]
 
 
 def programs():
@@ -117,6 +123,7 @@ def programs():
             values(8),
             values(4, 8),
         ),
+        "batch_norm": (batch_norm, values(12, 5), values(5, seed=2), values(12, 5, seed=3)),
         "resblock": (block, *of_block),
         "resblock_fused": (functools.partial(block, precision=None, **dropping), *of_block),
         "resblock_with_dropout": (functools.partial(block, **dropping), *of_block),
@@ -216,6 +223,9 @@ def nnx_layers():
         "OctreeGroupNorm": (make(ours.OctreeGroupNorm, 4, 2), *ON_TREE),
         "OctreeResNet": (make(ours.OctreeResNet, 4, 3, 1, 2), *ON_TREE),
         "OctreeUNet": (make(ours.OctreeUNet, 4, 3, **SMALL_UNET), *ON_TREE, QUERIES),
+        "OctreeResBlockGn": (make(ours.OctreeResBlockGn, 4, 8), *ON_TREE),
+        "OctreeLeNet": (make(ours.OctreeLeNet, 4, 3, 1), *ON_TREE),
+        "OctreeSegNet": (make(ours.OctreeSegNet, 4, 3, 1), *ON_TREE),
     }
 
 

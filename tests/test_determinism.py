@@ -10,6 +10,7 @@ from test_resblock import param_shapes
 
 import jax_ops
 from jax_ops import _self_check, octree
+from stored import batch_norm
 from support import normal, run_function
 
 
@@ -47,6 +48,7 @@ def programs(rng):
     return {
         "norm-batch": (norm, array((64, 4, 320)), steps),
         "norm-vmap": (vmap(norm, (0, None, None)), array((128, 4, 3, 320)), steps, array((4, 320))),
+        "batch-norm": (batch_norm, array((40_000, 24)), steps[:24], array((40_000, 24))),
         "lsq-vmap": (vmap(lsq, (0, None, None)), array((512, 320, 3)), steps, steps),
         "lsq-scalar-step": (lsq, array((2**19, 2)), steps[0], array(2**19)),
         "lsq-factors": (

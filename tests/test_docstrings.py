@@ -20,9 +20,9 @@ from support import ROOT
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (jax_ops, jax_ops.octree, jax_ops.nnx, jax_ops.linen)
+    for module in (jax_ops, jax_ops.octree, jax_ops.octree.augment, jax_ops.nnx, jax_ops.linen)
     for name in module.__all__
-    if name != "octree"
+    if name not in ("octree", "augment")
 }
 
 
@@ -38,6 +38,8 @@ def test_every_argument_is_described(name):
         base = next(base for base in thing.__mro__ if base.__module__.startswith("flax."))
         inherited = {*getattr(base, "__dataclass_fields__", ()), "parent", "name"}
         names = [field.name for field in dataclasses.fields(thing) if field.name not in inherited]
+    elif hasattr(thing, "_fields"):
+        names = thing._fields
     else:
         names = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters
     assert thing.__doc__ and undocumented(names, thing.__doc__) == []

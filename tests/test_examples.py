@@ -116,6 +116,12 @@ def test_the_diffusion_example_names_a_file_that_it_cannot_read(tmp_path):
     assert result.returncode == 2 and f"cannot load {path}" in result.stderr
 
 
+def test_completed_shapes_are_nearer_the_truth_than_their_parts(run):
+    output = run("completion", "--small", "--steps", "300")
+    ((seen, completed),) = numbers(r"(\S+) seen, (\S+) completed", output)
+    assert completed > seen + 0.1
+
+
 def test_the_segmenter_learns_on_two_devices_compiles_once_and_restores(run, tmp_path):
     log = tmp_path / "compiled"
     dump = f"--xla_dump_to={log} --xla_dump_hlo_as_text --xla_dump_hlo_module_re=train_step"

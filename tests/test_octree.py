@@ -217,8 +217,8 @@ def test_an_octree_is_immutable_and_pickles():
             copy.depth = 2
         with pytest.raises(ValueError, match="read-only"):
             copy.neighbors(3)[0] = 0
-    with pytest.raises(ValueError, match="this pickle has format 2"):
-        tree.__setstate__({"format": 2})
+    with pytest.raises(ValueError, match="this pickle has format 3"):
+        tree.__setstate__({"format": 3})
 
 
 def test_building_starts_no_jax_backend():

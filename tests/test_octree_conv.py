@@ -43,7 +43,7 @@ def table_from_cells(tree, fine, extents, stride, nonempty):
         return np.column_stack([tree.coords(depth, nonempty), tree.batch_id(depth, nonempty)])
 
     rows = {tuple(cell): row for row, cell in enumerate(cells(fine)) if cell[3] >= 0}
-    offsets = list(itertools.product(*([[0], [0, 1], [-1, 0, 1]][n - 1] for n in extents), [0]))
+    offsets = list(itertools.product(*(np.arange(n) - (n - 1) // 2 for n in extents), [0]))
     centres = cells(fine - stride + 1)
     live = centres[:, 3] >= 0 if stride == 1 or nonempty else tree.children(fine - 1) >= 0
     table = [
@@ -131,6 +131,9 @@ class TestContract(Contract):
         "narrow-no-points": make_case(True, (2, 2, 2), 2, True, 8, build_octree([[]], 3, 2)),
         "wide-groups": make_case(False, (3, 1, 1), 1, True, 3, widths=(16, 17)),
         "conv-all-nodes": make_case(False, (3, 1, 3), 1, False),
+        "conv-5": make_case(False, (5, 5, 5), 1, True),
+        "deconv-7": make_case(True, (7, 7, 7), 1, False, fine=2, widths=(2, 2)),
+        "conv-5-7-2-stride-2": make_case(False, (5, 7, 2), 2, True, groups=8, widths=(1, 1)),
         "conv-stride-2": make_case(False, (3, 3, 3), 2, False),
         "conv-groups": make_case(False, (2, 2, 2), 2, True, groups=3),
         "deconv-symmetric": make_case(True, (3, 3, 3), 1, True),
@@ -228,7 +231,7 @@ def test_octrees_of_one_capacity_share_a_compilation_and_stack(nonempty, impleme
         (octree_conv, {"depth": 0, "stride": 2}, ValueError, "depth must be at least 1 .*got 0"),
         (octree_deconv, {"depth": 3, "stride": 2}, ValueError, "depth must be below .*got 3"),
         (octree_conv, {"depth": 0}, ValueError, r"x must have shape \(3, Cin\).*got \(24, 4\)"),
-        (octree_conv, {"kernel_size": 5}, ValueError, "kernel_size must be from 1 to 3, got 5"),
+        (octree_conv, {"kernel_size": 4}, ValueError, "kernel_size must have the extents .*got 4"),
         (octree_conv, {"kernel_size": 2}, ValueError, r"weight .*\(8, 4, Cout\).*got \(27, 4, 5\)"),
         (octree_deconv, {}, ValueError, r"weight .*\(27, Cout / groups, 4\).*got \(27, 4, 5\)"),
         (octree_conv, {"stride": 3}, ValueError, "stride must be from 1 to 2, got 3"),

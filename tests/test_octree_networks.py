@@ -168,6 +168,21 @@ def test_batch_norm_is_flaxs_on_the_real_rows_of_all_devices(rng):
     assert_close(ours(x[3], mask[3])[:5], flax(x[3, :5]))
 
 
+def test_batch_norm_takes_a_traced_epsilon_and_a_list_of_axes(rng):
+    x, mask = normal(rng, (2, 9, 3)), np.ones((2, 9), bool)
+
+    def total(kind, epsilon):
+        def member(x, mask):
+            if kind is OctreeBatchNorm:
+                return kind(3, epsilon=epsilon, axis_name=["a"])(x, mask)
+            return kind(3, epsilon=epsilon, axis_name="a", rngs=nnx.Rngs(0))(x)
+
+        return (jax.vmap(member, axis_name="a")(x, mask) * x).sum()
+
+    run = jax.jit(jax.value_and_grad(total, 1), static_argnums=0)
+    jax.tree.map(assert_close, run(OctreeBatchNorm, 0.5), run(nnx.BatchNorm, 0.5))
+
+
 def small_unet():
     sizes = {"encoder_features": (4, 8), "decoder_features": (4,), "head_features": 4}
     return OctreeUNet(

@@ -443,7 +443,7 @@ X = np.ones((TREE.num_rows(3), 2), np.float32)
         (lambda: octree.max_unpool(X[:3], TREE, 0, indices=X), "max_unpool: indices must have an"),
         (lambda: octree.max_unpool(X[:3], TREE, 0, indices=[1]), "max_unpool: indices must have s"),
         (lambda: octree.upsample(X, TREE, 3), "upsample: depth must be from 0 to 2, got 3"),
-        (lambda: octree.avg_pool(X, TREE, 3, kernel_size=4), "avg_pool: kernel_size must be from"),
+        (lambda: octree.avg_pool(X, TREE, 3, kernel_size=4), "avg_pool: kernel_size must have"),
         (lambda: octree.interpolate(X, TREE, 3, points=X), r"interpolate: points .*\(Q, 4\)"),
         (lambda: octree.interpolate(X, TREE, 3, points=np.float16(QUERIES[:1])), ".*or wider"),
         (lambda: octree.interpolate(X, TREE, 3, points=QUERIES, method="cubic"), ".*got 'cubic'"),

@@ -8,11 +8,13 @@ import os
 import jax
 import numpy as np
 import pytest
+import test_batch_norm
 import test_dropout
 import test_group_norm
 import test_lsq
 import test_octree
 import test_octree_conv
+import test_octree_growth
 import test_octree_toolkit
 import test_prroi
 import test_resblock
@@ -22,7 +24,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from jax_ops import build_octree
-from jax_ops.octree import plan_capacity
+from jax_ops.octree import Capacity, plan_capacity
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 seeded = settings(
@@ -109,7 +111,7 @@ def octree_conv_cases(draw):
     tree = draw(octrees())
     return test_octree_conv.make_case(
         transposed=draw(st.booleans()),
-        extents=draw(st.tuples(*[sizes(3, 1)] * 3)),
+        extents=draw(st.tuples(*[st.sampled_from([1, 2, 3, 3, 5, 7])] * 3)),
         stride=draw(sizes(2, 1)),
         nonempty=draw(st.booleans()),
         groups=draw(st.sampled_from([1, 1, 2, 3, 19])),
@@ -134,7 +136,15 @@ def resblock_cases(draw):
     return test_resblock.make_case(shape, last, features, groups, side, rate, draw(st.booleans()))
 
 
+@st.composite
+def batch_norm_cases(draw):
+    # With fewer rows the gradient is a difference of equal terms, and all rounding error.
+    shape = draw(sizes(300, 20)), draw(sizes(150, 1))
+    return test_batch_norm.make_case(shape, *(draw(st.booleans()) for _ in range(3)))
+
+
 STRATEGIES = {
+    "batch_norm": batch_norm_cases(),
     "blend": blend_cases(),
     "dropout": dropout_cases(),
     "group_norm": group_norm_cases(),
@@ -179,3 +189,22 @@ def test_random_shapes_and_options(op, data, seed):
 def test_random_octrees(points, depth, full_depth, batch_size):
     ids = np.arange(len(points)) * 7 % batch_size
     test_octree.check_against_sets_of_cells(points, ids, depth, min(depth, full_depth), batch_size)
+
+
+# A few capacities, since each compiles. The first is never too small, and the others often are.
+capacities = st.sampled_from(
+    [
+        Capacity(4, 1, 3, (3, 24, 75, 75, 75)),
+        Capacity(3, 0, 3, (2, 9, 7, 12)),
+        Capacity(2, 2, 3, (3, 24, 20)),
+    ]
+)
+
+
+@settings(seeded, max_examples=5 * seeded.max_examples)
+@given(batch=st.lists(clouds(), min_size=3, max_size=3), capacity=capacities, seed=sizes(99))
+def test_random_octrees_under_jit(batch, capacity, seed):
+    rng = np.random.default_rng(seed)
+    tree = test_octree_growth.check_building(batch, capacity, rng)
+    test_octree_growth.check_searching(tree, rng)
+    test_octree_growth.check_growing(capacity, rng)

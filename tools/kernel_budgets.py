@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
+from jax_ops import _batch_norm
 from jax_ops._ffi import backends
 from tools import sass
 
@@ -46,7 +47,7 @@ class Budget:
     target: str  # Whose host code gives the size of a block.
     most: float  # Instructions for each element, or for each MMA.
     # The elements that a wide load stands for; None to count MMAs.
-    elements: int | None = 8
+    elements: float | None = 8
     dtype: str = "bfloat16"
     channels: int = 128
 
@@ -67,6 +68,11 @@ def _product(kernel: str, dtype: str, channels: int, most: float) -> Budget:
     return Budget(label, pattern, f"sparse_conv_{target}", most, None, dtype, channels)
 
 
+def _norm_pass(number: int, name: str, elements: float) -> Budget:
+    pattern = rf"NormaliseRowsINS_8BFloat16E\w*PassE{number}"
+    return Budget(f"Batch norm, {name}", pattern, f"batch_norm_{name}", 24, elements)
+
+
 BUDGETS = [
     *(
         _lsq(kernel, convention, backward)
@@ -81,6 +87,10 @@ BUDGETS = [
     Budget(
         "GroupNorm, gradient", r"SweepINS_8BFloat16E\w*WorkE3ELb0", "group_norm_backward", 24, 4
     ),
+    _norm_pass(0, "moments", 8),
+    _norm_pass(1, "forward", 8 / 2),
+    _norm_pass(2, "gradient_sums", 8 / 3),
+    _norm_pass(3, "backward", 8 / 3),
     _product("Convolve", "bfloat16", 128, 2.5),
     _product("SumWeightGradient", "bfloat16", 128, 2.5),
     # The rest keep these kernels from getting worse. PrRoI's elements are those that it reads.
@@ -124,6 +134,10 @@ def block_sizes(dtype: str, channels: int) -> dict[str, tuple[int, int]]:
     def every_op(x: jax.Array, weight: jax.Array) -> jax.Array:
         ones, table = jnp.ones(channels), np.zeros((len(x), len(weight)), np.int32)
         x = jax_ops.sparse_conv(jax_ops.lsq(x, 1.0, qmin=-8, qmax=7), weight, table)
+        norm = _batch_norm.Options("auto", None, relu=True, has_residual=False)
+        x = _batch_norm.batch_norm(x, table[:, 0] == 0, ones, ones, None, None, 1e-5, options=norm)[
+            0
+        ]
         x = jax_ops.dropout(np.zeros(2, np.uint32), x, 0.1).reshape(1, 64, 64, channels)
         x = jax_ops.group_norm_silu(x, ones, ones)
         return jax_ops.prroi_pool(x, jnp.ones((1, 9, 4)), 7).sum()

@@ -94,6 +94,22 @@ class Kernel:
         ad.primitive_jvps[self._primitive] = jvp
         ad.primitive_transposes[self._primitive] = transposed
 
+    def transposes_to(self, transpose: "Kernel", constants: Callable[[Any], int]) -> None:
+        """For a kernel that is linear in all but its first `constants(options)` operands.
+
+        `transpose` takes those first operands, and then a cotangent for each result.
+        """
+
+        def transposed(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
+            count = constants(params["options"])
+            results = transpose._primitive.bind(
+                *operands[:count], *map(ad.instantiate_zeros, cotangents), **params
+            )
+            pairs = zip(operands, [*[None] * count, *results], strict=True)
+            return [own if ad.is_undefined_primal(operand) else None for operand, own in pairs]
+
+        ad.primitive_transposes[self._primitive] = transposed
+
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):
             return _bind_jitted(self._primitive, *operands, **params)

@@ -10,7 +10,7 @@ from jax_ops._checks import Checks
 from jax_ops._ffi.sums import batched_together
 from jax_ops._unpromised import varying_axes
 
-Function = Callable[..., jax.Array]
+Function = Callable[..., Any]
 
 
 # How many leading axes each choice of `keeps_sharding_of` means.
@@ -18,12 +18,13 @@ _LEADING_AXES = {"no axes": 0, "the batch": 1, "all axes": None}
 
 
 def jit_op(
-    *, keeps_sharding_of: Literal["no axes", "the batch", "all axes"]
+    *, keeps_sharding_of: Literal["no axes", "the batch", "all axes"], whole_results: int = 0
 ) -> Callable[[Function], Function]:
     """Wraps `function(*arrays, options)`, so that it is called as `op(*arrays, options=options)`.
 
     Under explicit sharding, the result is sharded as the first array is along the axes that
-    `keeps_sharding_of` names, and is whole along the rest. An array may be None.
+    `keeps_sharding_of` names, and is whole along the rest. An array may be None. With
+    `whole_results`, the function gives a tuple of that result and so many that are not sharded.
     """
 
     def decorate(function: Function) -> Function:
@@ -39,10 +40,9 @@ def jit_op(
             if mesh is None:
                 return run(*arrays)
             spec = jax.typeof(arrays[0]).sharding.spec[: _LEADING_AXES[keeps_sharding_of]]
+            specs = (jax.P(*spec), *[jax.P()] * whole_results) if whole_results else jax.P(*spec)
             with jax.sharding.use_abstract_mesh(mesh):
-                automatic = jax.sharding.auto_axes(
-                    run, axes=mesh.explicit_axes, out_sharding=jax.P(*spec)
-                )
+                automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
                 # Residuals from inside have the wrong mesh for `scan` and `shard_map`, so save the
                 # inputs. XLA drops the second forward pass, or merges it with the first.
                 return jax.checkpoint(automatic, prevent_cse=False)(*arrays)

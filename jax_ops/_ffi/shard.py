@@ -73,7 +73,8 @@ def _clear_padding(shard: jax.Array, axis: int, place: jax.Array, whole_extent: 
     """Zeros add nothing to a kernel's sums."""
     extent = shard.shape[axis]
     real = whole_extent - place.astype(np.int64) * extent
-    return jnp.where(jax.lax.broadcasted_iota(np.int64, shard.shape, axis) < real, shard, 0)
+    is_real = jax.lax.broadcasted_iota(np.int64, shard.shape, axis) < real
+    return jnp.where(is_real, shard, np.zeros((), shard.dtype))
 
 
 def _sum_over_shards(

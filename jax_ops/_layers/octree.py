@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops import _ffi
+from jax_ops import _batch_norm, _ffi
 from jax_ops._checks import Checks, Implementation, wide_dtype
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
@@ -16,7 +16,7 @@ from jax_ops._row_moves import gather
 from jax_ops.octree import Octree, octree_conv, octree_deconv
 from jax_ops.octree._features import Place, parse_features
 from jax_ops.octree._pool import cloud_means
-from jax_ops.octree._tree import parse_kernel
+from jax_ops.octree._tables import parse_kernel
 
 Variables = Mapping[str, jax.Array]
 
@@ -42,6 +42,7 @@ class BatchNormConfig(common.Promoting, Protocol):
     momentum: float
     epsilon: float
     axis_name: Hashable | None
+    implementation: Implementation
 
 
 class GroupNormConfig(common.Promoting, Protocol):
@@ -89,6 +90,8 @@ def batch_norm(
     params: Variables,
     running: Variables,
     train: bool,
+    residual: ArrayLike | None,
+    relu: bool,
 ) -> tuple[jax.Array, Variables]:
     """The result, and the running statistics after this call."""
     check = Checks("OctreeBatchNorm")
@@ -98,33 +101,28 @@ def batch_norm(
     check.shape("mask", mask, *x.shape[:-1], why=f"for x {x.shape}")
     if mask.dtype != bool:
         check.refuse("mask", "have dtype bool", mask.dtype, TypeError)
-    real, axes = mask[..., None], tuple(range(x.ndim - 1))
-    values = jnp.where(real, x, 0).astype(wide_dtype(x.dtype))
-
-    def per_channel(vector: jax.Array) -> jax.Array:
-        return jax.lax.expand_dims(vector.astype(values.dtype), axes)
-
-    def total(terms: Any) -> jax.Array:
-        own = terms.sum(axes)
-        return own if layer.axis_name is None else jax.lax.psum(own, layer.axis_name)
-
-    mean, variance = running["mean"], running["var"]
+    if residual is not None:
+        residual = check.floats("residual", residual).astype(x.dtype)
+        check.shape("residual", residual, *x.shape, why="like x")
+    options = _batch_norm.Options(
+        check.implementation(layer.implementation),
+        tuple(layer.axis_name) if isinstance(layer.axis_name, list) else layer.axis_name,
+        relu=check.flag("relu", relu),
+        has_residual=residual is not None,
+    )
+    given = None if train else _batch_norm.Statistics(running["mean"], running["var"])
+    y, (mean, variance), count = _batch_norm.batch_norm(
+        x, mask, params["scale"], params["bias"], residual, given, layer.epsilon, options=options
+    )
     if train:
-        count = total(jnp.asarray(real, jnp.int32))
-        share = 1 / jnp.maximum(count, 1).astype(values.dtype)
-        mean = total(values) * share
-        variance = total(jnp.where(real, values - per_channel(mean), 0) ** 2) * share
         running = _update_running(running, {"mean": mean, "var": variance}, count, layer.momentum)
-    gain = per_channel(params["scale"]) * jax.lax.rsqrt(per_channel(variance) + layer.epsilon)
-    y = (values - per_channel(mean)) * gain + per_channel(params["bias"])
-    return jnp.where(real, y, 0).astype(x.dtype), running
+    return y, running
 
 
+@jax.jit
 def _update_running(running: Variables, batch: Variables, count: Any, momentum: float) -> Variables:
     """A batch without real rows tells nothing, and nor does a channel that is not finite in it."""
-    batch = {
-        name: jax.lax.stop_gradient(batch[name]).astype(v.dtype) for name, v in running.items()
-    }
+    batch = {name: batch[name].astype(old.dtype) for name, old in running.items()}
     usable = (count > 0) & jnp.isfinite(batch["mean"]) & jnp.isfinite(batch["var"])
     return {
         name: old + (1 - momentum) * (jnp.where(usable, batch[name], old) - old)

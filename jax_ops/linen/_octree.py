@@ -55,7 +55,7 @@ class OctreeConv(_Convolution):
 
     Attributes:
         out_features: The channels of the result.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a result at `depth - 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
         use_bias: Whether to add a `bias`, `(out_features,)`.
@@ -81,7 +81,7 @@ class OctreeDeconv(_Convolution):
 
     Attributes:
         out_features: The channels of the result.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a result at `depth + 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
         use_bias: Whether to add a `bias`, `(out_features,)`.
@@ -119,6 +119,7 @@ class OctreeBatchNorm(nn.Module):
         param_dtype: The dtype of the parameters.
         scale_init: The initialiser of `scale`.
         bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
         promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
             only the input is cast, since the kernels take wider parameters as they are.
     """
@@ -132,10 +133,17 @@ class OctreeBatchNorm(nn.Module):
     scale_init: Initializer = common.ones
     bias_init: Initializer = common.zeros
     promote_dtype: PromoteDtype | None = None
+    implementation: Implementation = "auto"
 
     @nn.compact
     def __call__(
-        self, x: ArrayLike, mask: ArrayLike, use_running_average: bool | None = None
+        self,
+        x: ArrayLike,
+        mask: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        residual: ArrayLike | None = None,
+        relu: bool = False,
     ) -> jax.Array:
         """Normalises the real rows and, in training, updates the running statistics.
 
@@ -143,6 +151,8 @@ class OctreeBatchNorm(nn.Module):
             x: `(..., C)`.
             mask: Bool, in the shape of `x` without its channels, such as `octree.mask(depth)`.
             use_running_average: For this call.
+            residual: Added after the norm, in the shape of `x`.
+            relu: Whether a ReLU comes last. One kernel computes `relu(norm(x) + residual)`.
 
         Returns:
             An array in the shape of `x`.
@@ -159,7 +169,7 @@ class OctreeBatchNorm(nn.Module):
         # In `init` the named axis may not exist yet.
         train = not frozen and not self.is_initializing()
         running = {name: variable.value for name, variable in stored.items()}
-        y, updated = shared.batch_norm(self, x, mask, params, running, train)
+        y, updated = shared.batch_norm(self, x, mask, params, running, train, residual, relu)
         if train:
             for name, variable in stored.items():
                 variable.value = updated[name]

@@ -4,7 +4,17 @@ import jax_ops._layers  # noqa: F401  First, since it says what to install.
 from jax_ops.nnx._attention import dot_product_attention
 from jax_ops.nnx._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
+from jax_ops.nnx._octree_blocks import (
+    OctreeResBlock,
+    OctreeResBlock2,
+    OctreeResBlockGn,
+    OctreeResBlocks,
+)
+from jax_ops.nnx._octree_decoders import OctreeAutoEncoder, OctreeDecoded, OctreeOUNet
+from jax_ops.nnx._octree_hrnet import OctreeHRNet
 from jax_ops.nnx._octree_networks import OctreeResNet, OctreeUNet
+from jax_ops.nnx._octree_normed import OctreeConvBn, OctreeConvGn, OctreeLinearBn, OctreeLinearGn
+from jax_ops.nnx._octree_plain_networks import OctreeLeNet, OctreeSegNet
 from jax_ops.nnx._onnx import to_onnx
 from jax_ops.nnx._quantization.calibration import calibrate
 from jax_ops.nnx._quantization.conversion import quantize_model
@@ -18,11 +28,25 @@ __all__ = [
     "LSQ",
     "Dropout",
     "GroupNormSiLU",
+    "OctreeAutoEncoder",
     "OctreeBatchNorm",
     "OctreeConv",
+    "OctreeConvBn",
+    "OctreeConvGn",
+    "OctreeDecoded",
     "OctreeDeconv",
     "OctreeGroupNorm",
+    "OctreeHRNet",
+    "OctreeLeNet",
+    "OctreeLinearBn",
+    "OctreeLinearGn",
+    "OctreeOUNet",
+    "OctreeResBlock",
+    "OctreeResBlock2",
+    "OctreeResBlockGn",
+    "OctreeResBlocks",
     "OctreeResNet",
+    "OctreeSegNet",
     "OctreeUNet",
     "PrRoIPool",
     "QuantConv",

@@ -1,10 +1,11 @@
 """Convolutions and norms on an octree's features."""
 
 from collections.abc import Hashable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
@@ -13,8 +14,10 @@ from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
 from jax_ops._layers import octree as shared
 from jax_ops._layers.common import Initializer, PromoteDtype
+from jax_ops._layers.initializers import lecun_normal, lecun_normal_transposed
 from jax_ops.nnx._parameters import Metadata, add_parameters, read_parameters
 from jax_ops.octree import Octree
+from jax_ops.octree._tables import parse_kernel
 
 
 class _Convolution(nnx.Module):
@@ -48,11 +51,11 @@ class _Convolution(nnx.Module):
         bias_metadata: Metadata = None,
     ) -> None:
         self.in_features, self.out_features, self.groups = in_features, out_features, groups
-        self.kernel_size = Checks(type(self).__name__).integers("kernel_size", kernel_size, 3, 1, 3)
+        self.kernel_size = parse_kernel(Checks(type(self).__name__), kernel_size, stride)[0]
         self.stride, self.nonempty, self.use_bias = stride, nonempty, use_bias
         self.dtype, self.precision, self.implementation = dtype, precision, implementation
         self.promote_dtype = promote_dtype
-        default = shared.lecun_normal_transposed if self._transposed else common.lecun_normal
+        default = lecun_normal_transposed if self._transposed else lecun_normal
         initializers = {"kernel": kernel_init or default, "bias": bias_init}
         metadata = {"kernel": kernel_metadata, "bias": bias_metadata}
         shapes = shared.conv_shapes(self, in_features)
@@ -73,6 +76,21 @@ class _Convolution(nnx.Module):
         """
         return shared.convolve(self, x, read_parameters(self), octree, depth)
 
+    def _from_spconv(self, check: Checks, name: str, weight: Any) -> np.ndarray:
+        """`kernel`, from the `(out_features, *extents, in_features)` of spconv."""
+        if self.groups != 1:
+            check.refuse(
+                name, "be for a layer without groups, as in spconv", f"{self.groups} groups"
+            )
+        first, last, weight = self.in_features, self.out_features, check.floats(name, weight)
+        check.shape(name, weight, last, *self.kernel_size, first, why="as in spconv")
+        if self.kernel_size == (1, 1, 1) and self.stride == 1:
+            # spconv multiplies by this weight's memory, as if its axes were in the other order.
+            taps = np.reshape(weight, (1, first, last))
+        else:
+            taps = np.reshape(weight, (last, -1, first)).transpose(1, 2, 0)
+        return taps.swapaxes(1, 2) if self._transposed else taps
+
 
 class OctreeConv(_Convolution):
     """A convolution on one depth of an octree: `jax_ops.octree_conv` with its parameters.
@@ -82,7 +100,7 @@ class OctreeConv(_Convolution):
     Args:
         in_features: The channels of the input.
         out_features: The channels of the result.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a result at `depth - 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
         use_bias: Whether to add a `bias`, `(out_features,)`.
@@ -118,7 +136,7 @@ class OctreeDeconv(_Convolution):
     Args:
         in_features: The channels of the input.
         out_features: The channels of the result.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a result at `depth + 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
         use_bias: Whether to add a `bias`, `(out_features,)`.
@@ -159,6 +177,7 @@ class OctreeBatchNorm(nnx.Module):
         param_dtype: The dtype of the parameters.
         scale_init: The initialiser of `scale`.
         bias_init: The initialiser of `bias`.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
         promote_dtype: Casts the input and the parameters to `dtype`, as in Flax. By default
             only the input is cast, since the kernels take wider parameters as they are.
         rngs: The keys for the initialisers, if they are random.
@@ -166,7 +185,9 @@ class OctreeBatchNorm(nnx.Module):
         bias_metadata: Keywords for the `nnx.Param` of `bias`.
     """
 
-    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
+    # For a layer that was pickled without these.
+    promote_dtype: PromoteDtype | None = None
+    implementation: Implementation = "auto"
 
     def __init__(
         self,
@@ -180,6 +201,7 @@ class OctreeBatchNorm(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         scale_init: Initializer = common.ones,
         bias_init: Initializer = common.zeros,
+        implementation: Implementation = "auto",
         promote_dtype: PromoteDtype | None = None,
         rngs: nnx.Rngs | None = None,
         scale_metadata: Metadata = None,
@@ -188,7 +210,7 @@ class OctreeBatchNorm(nnx.Module):
         self.num_features = Checks("OctreeBatchNorm").integer("num_features", num_features, 1)
         self.momentum, self.epsilon, self.axis_name = momentum, epsilon, axis_name
         self.use_running_average, self.dtype = use_running_average, dtype
-        self.promote_dtype = promote_dtype
+        self.promote_dtype, self.implementation = promote_dtype, implementation
         initializers = {"scale": scale_init, "bias": bias_init}
         metadata = {"scale": scale_metadata, "bias": bias_metadata}
         shapes = common.norm_shapes(num_features)
@@ -197,7 +219,13 @@ class OctreeBatchNorm(nnx.Module):
         self.var = nnx.BatchStat(jnp.ones(num_features, jnp.float32))
 
     def __call__(
-        self, x: ArrayLike, mask: ArrayLike, *, use_running_average: bool | None = None
+        self,
+        x: ArrayLike,
+        mask: ArrayLike,
+        *,
+        use_running_average: bool | None = None,
+        residual: ArrayLike | None = None,
+        relu: bool = False,
     ) -> jax.Array:
         """Normalises the real rows and, in training, updates the running statistics.
 
@@ -205,13 +233,16 @@ class OctreeBatchNorm(nnx.Module):
             x: `(..., C)`.
             mask: Bool, in the shape of `x` without its channels, such as `octree.mask(depth)`.
             use_running_average: For this call.
+            residual: Added after the norm, in the shape of `x`.
+            relu: Whether a ReLU comes last. One kernel computes `relu(norm(x) + residual)`.
 
         Returns:
             An array in the shape of `x`.
         """
         frozen = self.use_running_average if use_running_average is None else use_running_average
         running = {"mean": self.mean[...], "var": self.var[...]}
-        y, updated = shared.batch_norm(self, x, mask, read_parameters(self), running, not frozen)
+        params = read_parameters(self)
+        y, updated = shared.batch_norm(self, x, mask, params, running, not frozen, residual, relu)
         if not frozen:
             self.mean[...], self.var[...] = updated["mean"], updated["var"]
         return y

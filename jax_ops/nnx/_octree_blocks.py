@@ -1,124 +1,70 @@
-"""The parts of ocnn's networks. `_torch_names` maps our attributes to its names."""
+"""ocnn's residual blocks. `_torch_names` has its names for the parts."""
 
-import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.typing import PrecisionLike
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jax_ops._checks import Implementation
-from jax_ops._layers.common import PromoteDtype
-from jax_ops._row_moves import gather
-from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv
+from jax_ops._checks import Checks
+from jax_ops.nnx._octree import OctreeConv
+from jax_ops.nnx._octree_ends import pool
+from jax_ops.nnx._octree_normed import OctreeConvBn, OctreeConvGn, OctreeLinearBn, OctreeLinearGn
+from jax_ops.nnx._octree_parts import Options, Parts, counted_rows
 from jax_ops.octree import Octree
+from jax_ops.octree._features import parse_features
 
 
-def has_points(octree: Octree) -> jax.Array:
-    """For each cloud, whether it has any point."""
-    children = jnp.asarray(octree.children(octree.full_depth))
-    return (children.reshape(octree.batch_size, 8**octree.full_depth) >= 0).any(1)
+class _Block(nnx.Module):
+    stride = 1  # For a block that was pickled without one.
 
-
-def counted_rows(octree: Octree, depth: int, nonempty: bool) -> Any:
-    """The real rows, but for the nodes of the empty clouds that fill a short batch."""
-    if depth > octree.full_depth:
-        return octree.mask(depth, nonempty)
-    return gather(has_points(octree), octree.batch_id(depth, nonempty))
-
-
-class Normed(nnx.Module):
-    """A convolution and its batch norm."""
-
-    def __init__(self, layer: Any, norm: OctreeBatchNorm, torch_name: str) -> None:
-        self.layer, self.norm, self._torch_name = layer, norm, torch_name
-
-    @property
-    def _torch_names(self) -> dict[str, str]:
-        return {"layer": self._torch_name, "norm": "bn"}
+    def _inner_width(self, last: int, stride: int, bottleneck: int, options: Options) -> int:
+        check = Checks(type(self).__name__)
+        Parts.of(self, options)
+        self.stride = check.integer("stride", stride, 1, 2)
+        last = check.integer("out_features", last, 1)
+        return last // check.integer("bottleneck", bottleneck, 1, last)
 
     def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
-        layer = self.layer
-        step = 1 if layer.stride == 2 else 0
-        after = depth + step if layer._transposed else depth - step
-        return self.norm(layer(x, octree, depth), counted_rows(octree, after, layer.nonempty))
+        """Applies the block.
 
+        Args:
+            x: `(octree.num_rows(depth, nonempty), in_features)`. It must be finite on padding too.
+            octree: From `build_octree`.
+            depth: The depth of `x`. It is static under `jit`.
 
-class NormedLinear(Normed):
-    def __call__(self, x: ArrayLike, mask: ArrayLike) -> jax.Array:  # type: ignore[override]
-        return self.norm(self.layer(x), mask)
-
-
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    """Makes layers with the options that a whole network shares."""
-
-    nonempty: bool
-    momentum: float
-    epsilon: float
-    axis_name: Hashable | None
-    dtype: DTypeLike | None
-    param_dtype: DTypeLike
-    precision: PrecisionLike
-    implementation: Implementation
-    promote_dtype: PromoteDtype | None
-    rngs: nnx.Rngs
-
-    def conv(
-        self, first: int, last: int, size: int = 3, stride: int = 1, transposed: bool = False
-    ) -> Normed:
-        layer = (OctreeDeconv if transposed else OctreeConv)(
-            first,
-            last,
-            size,
-            stride,
-            nonempty=self.nonempty,
-            precision=self.precision,
-            implementation=self.implementation,
-            **self._of_every_layer,
-        )
-        return Normed(layer, self._norm(last), "deconv" if transposed else "conv")
-
-    def linear(self, first: int, last: int, use_bias: bool = True) -> nnx.Linear:
-        return nnx.Linear(
-            first, last, use_bias=use_bias, precision=self.precision, **self._of_every_layer
-        )
-
-    def normed_linear(self, first: int, last: int, torch_name: str = "conv.linear") -> NormedLinear:
-        return NormedLinear(self.linear(first, last, False), self._norm(last), torch_name)
-
-    def _norm(self, width: int) -> OctreeBatchNorm:
-        return OctreeBatchNorm(
-            width,
-            momentum=self.momentum,
-            epsilon=self.epsilon,
-            axis_name=self.axis_name,
-            **self._of_every_layer,
-        )
+        Returns:
+            `(rows, out_features)` at `depth`, or with stride 2 at `depth - 1`.
+        """
+        like, check = self._convolution, Checks(type(self).__name__)
+        x, _ = parse_features(check, x, octree, depth, like.nonempty, 1 - self.stride)
+        if self.stride == 2:
+            x = pool(like, jnp.asarray(x), octree, depth)
+        return self._run(jnp.asarray(x), octree, depth + 1 - self.stride)
 
     @property
-    def _of_every_layer(self) -> dict[str, Any]:
-        options = {"dtype": self.dtype, "param_dtype": self.param_dtype, "rngs": self.rngs}
-        # Flax's layers and ours have different defaults for it.
-        return options | ({"promote_dtype": self.promote_dtype} if self.promote_dtype else {})
+    def _convolution(self) -> OctreeConv:
+        raise NotImplementedError
+
+    def _run(self, x: jax.Array, octree: Octree, depth: int) -> jax.Array:
+        raise NotImplementedError
 
 
-class BasicBlock(nnx.Module):
-    _torch_names: ClassVar = {"first": "conv3x3a", "second": "conv3x3b", "shortcut": "conv1x1"}
+class OctreeResBlock(_Block):
+    """ocnn's bottleneck block: a linear layer, a 3x3x3 convolution and a linear layer.
 
-    def __init__(self, first: int, last: int, parts: Parts) -> None:
-        self.first, self.second = parts.conv(first, last), parts.conv(last, last)
-        self.shortcut = nnx.data(parts.normed_linear(first, last) if first != last else None)
+    Each has a batch norm. The input is added, through a linear layer if the widths differ.
 
-    def __call__(self, x: jax.Array, mask: ArrayLike, octree: Octree, depth: int) -> jax.Array:
-        y = self.second(nnx.relu(self.first(x, octree, depth)), octree, depth)
-        return nnx.relu(y + (x if self.shortcut is None else self.shortcut(x, mask)))
+    Args:
+        in_features: The channels of the input.
+        out_features: The channels of the result.
+        stride: 1, or 2 to max-pool first.
+        bottleneck: The convolution has `out_features // bottleneck` channels.
+        **options: As for `OctreeConvBn`.
+    """
 
-
-class Bottleneck(nnx.Module):
     _torch_names: ClassVar = {
         "narrow": "conv1x1a",
         "conv": "conv3x3",
@@ -126,28 +72,154 @@ class Bottleneck(nnx.Module):
         "shortcut": "conv1x1c",
     }
 
-    def __init__(self, first: int, last: int, parts: Parts) -> None:
-        self.narrow = parts.normed_linear(first, last // 4)
-        self.conv = parts.conv(last // 4, last // 4)
-        self.widen = parts.normed_linear(last // 4, last)
-        self.shortcut = nnx.data(parts.normed_linear(first, last) if first != last else None)
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        stride: int = 1,
+        bottleneck: int = 4,
+        **options: Unpack[Options],
+    ) -> None:
+        inner = self._inner_width(out_features, stride, bottleneck, options)
+        self.narrow = OctreeLinearBn(in_features, inner, **options)
+        self.conv = OctreeConvBn(inner, inner, **options)
+        self.widen = OctreeLinearBn(inner, out_features, **options)
+        self.shortcut = _shortcut(OctreeLinearBn, in_features, out_features, **options)
 
-    def __call__(self, x: jax.Array, mask: ArrayLike, octree: Octree, depth: int) -> jax.Array:
-        y = self.widen(nnx.relu(self.conv(nnx.relu(self.narrow(x, mask)), octree, depth)), mask)
-        return nnx.relu(y + (x if self.shortcut is None else self.shortcut(x, mask)))
+    @property
+    def _convolution(self) -> OctreeConv:
+        return self.conv.layer
+
+    def _run(self, x: jax.Array, octree: Octree, depth: int) -> jax.Array:
+        mask = counted_rows(octree, depth, self._convolution.nonempty)
+        y = self.conv(self.narrow(x, mask, relu=True), octree, depth, relu=True)
+        residual = x if self.shortcut is None else self.shortcut(x, mask)
+        return self.widen(y, mask, residual=residual, relu=True)
 
 
-class Stage(nnx.Module):
-    """Residual blocks at one depth."""
+class _TwoConvolutions(_Block):
+    _torch_names: ClassVar = {"first": "conv3x3a", "second": "conv3x3b", "shortcut": "conv1x1"}
+    first: Any
+
+    @property
+    def _convolution(self) -> OctreeConv:
+        return self.first.layer
+
+
+class OctreeResBlock2(_TwoConvolutions):
+    """ocnn's basic block: two 3x3x3 convolutions, each with a batch norm.
+
+    The input is added, through a linear layer if the widths differ.
+
+    Args:
+        in_features: The channels of the input.
+        out_features: The channels of the result.
+        stride: 1, or 2 to max-pool first.
+        bottleneck: The first convolution gives `out_features // bottleneck` channels.
+        **options: As for `OctreeConvBn`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        stride: int = 1,
+        bottleneck: int = 1,
+        **options: Unpack[Options],
+    ) -> None:
+        inner = self._inner_width(out_features, stride, bottleneck, options)
+        self.first = OctreeConvBn(in_features, inner, **options)
+        self.second = OctreeConvBn(inner, out_features, **options)
+        self.shortcut = _shortcut(OctreeLinearBn, in_features, out_features, **options)
+
+    def _run(self, x: jax.Array, octree: Octree, depth: int) -> jax.Array:
+        y = self.first(x, octree, depth, relu=True)
+        if self.shortcut is not None:
+            x = self.shortcut(x, counted_rows(octree, depth, self._convolution.nonempty))
+        return self.second(y, octree, depth, residual=x, relu=True)
+
+
+class OctreeResBlockGn(_TwoConvolutions):
+    """`OctreeResBlock2` with group norms, as in ocnn.
+
+    Args:
+        in_features: The channels of the input.
+        out_features: The channels of the result.
+        stride: 1, or 2 to max-pool first.
+        bottleneck: The first convolution gives `out_features // bottleneck` channels.
+        num_groups: As in ocnn, it is lowered until each group has four channels.
+        **options: As for `OctreeConvBn`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        stride: int = 1,
+        bottleneck: int = 4,
+        *,
+        num_groups: int = 32,
+        **options: Unpack[Options],
+    ) -> None:
+        inner = self._inner_width(out_features, stride, bottleneck, options)
+        self.first = OctreeConvGn(in_features, inner, num_groups, **options)
+        self.second = OctreeConvGn(inner, out_features, num_groups, **options)
+        self.shortcut = _shortcut(OctreeLinearGn, in_features, out_features, num_groups, **options)
+
+    def _run(self, x: jax.Array, octree: Octree, depth: int) -> jax.Array:
+        y = self.second(self.first(x, octree, depth, relu=True), octree, depth)
+        residual = x if self.shortcut is None else self.shortcut(x, octree, depth)
+        mask = octree.mask(depth, self._convolution.nonempty)
+        return jnp.where(mask[:, None], nnx.relu(y + residual), 0)
+
+
+def _shortcut(layer: Callable[..., Any], first: int, last: int, *rest: Any, **options: Any) -> Any:
+    return nnx.data(None if first == last else layer(first, last, *rest, **options))
+
+
+class OctreeResBlocks(nnx.Module):
+    """Residual blocks at one depth, in the list `blocks`.
+
+    Args:
+        in_features: The channels of the input.
+        out_features: The channels of each block's result.
+        count: The number of blocks.
+        bottleneck: Of each block. As in ocnn, it is 4 for every kind of block unless given.
+        block: `OctreeResBlock`, `OctreeResBlock2` or `OctreeResBlockGn`.
+        **options: As for `OctreeConvBn`.
+    """
 
     _torch_names: ClassVar = {"blocks": "resblks"}
 
-    def __init__(self, block: Any, first: int, last: int, count: int, parts: Parts) -> None:
-        widths: Sequence[int] = [first] + [last] * (count - 1)
-        self.blocks = nnx.List([block(width, last, parts) for width in widths])
-        self.nonempty = parts.nonempty
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        count: int,
+        bottleneck: int = 4,
+        *,
+        block: Callable[..., nnx.Module] = OctreeResBlock,
+        **options: Unpack[Options],
+    ) -> None:
+        count = Checks("OctreeResBlocks").integer("count", count, 1)
+        widths = [in_features] + [out_features] * (count - 1)
+        self.blocks: Any = nnx.List(
+            [block(width, out_features, 1, bottleneck, **options) for width in widths]
+        )
 
-    def __call__(self, x: jax.Array, octree: Octree, depth: int) -> jax.Array:
+    def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
+        """Applies the blocks in turn.
+
+        Args:
+            x: `(octree.num_rows(depth, nonempty), in_features)`. It must be finite on padding too.
+            octree: From `build_octree`.
+            depth: The depth of `x`. It is static under `jit`.
+        """
         for block in self.blocks:
-            x = block(x, counted_rows(octree, depth, self.nonempty), octree, depth)
-        return x
+            x = block(x, octree, depth)
+        return jnp.asarray(x)
+
+
+# Pickled networks name their parts by these.
+Normed, NormedLinear, Stage = OctreeConvBn, OctreeLinearBn, OctreeResBlocks
+Bottleneck, BasicBlock = OctreeResBlock, OctreeResBlock2

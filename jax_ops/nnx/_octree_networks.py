@@ -13,18 +13,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._checks import Checks, Implementation, is_sequence
 from jax_ops._layers.common import PromoteDtype
+from jax_ops.nnx import _octree_ends as ends
 from jax_ops.nnx._layers import Dropout
-from jax_ops.nnx._octree_blocks import (
-    BasicBlock,
-    Bottleneck,
-    Parts,
-    Stage,
-    counted_rows,
-    has_points,
-)
-from jax_ops.octree import Octree, global_pool, interpolate, max_pool
+from jax_ops.nnx._octree_blocks import OctreeResBlock2, OctreeResBlocks
+from jax_ops.nnx._octree_normed import OctreeConvBn, OctreeLinearBn, linear_for_clouds
+from jax_ops.nnx._octree_parts import Options, Parts, has_points
+from jax_ops.octree import Octree, global_pool
 from jax_ops.octree._features import parse_place
-from jax_ops.octree._interpolate import METHODS, Method, is_query
+from jax_ops.octree._interpolate import METHODS, Method
 
 
 class OctreeResNet(nnx.Module):
@@ -81,13 +77,11 @@ class OctreeResNet(nnx.Module):
     ) -> None:
         check = Checks("OctreeResNet")
         count = check.integer("resblock_num", resblock_num, 1)
-        # The last stage has 256 channels, and each one before it half as many, down to 4.
-        stages = check.integer("stages", stages, 1)
-        widths = [max(256 // 2**later, 4) for later in reversed(range(stages))]
-        parts = Parts(
+        widths = ends.doubling_widths(check, stages, 256)
+        options = Options(
             nonempty=nonempty,
             momentum=momentum,
-            epsilon=check.positive("epsilon", epsilon),
+            epsilon=epsilon,
             axis_name=axis_name,
             dtype=dtype,
             param_dtype=param_dtype,
@@ -96,12 +90,13 @@ class OctreeResNet(nnx.Module):
             promote_dtype=promote_dtype,
             rngs=rngs,
         )
+        parts = Parts.of(self, options)
         self.nonempty, self.implementation = nonempty, implementation
-        self.stem = parts.conv(in_features, widths[0])
+        self.stem = OctreeConvBn(in_features, widths[0], **options)
         self.stages = nnx.List(
-            [Stage(Bottleneck, *pair, count, parts) for pair in itertools.pairwise(widths)]
+            [OctreeResBlocks(*pair, count, **options) for pair in itertools.pairwise(widths)]
         )
-        self.hidden = parts.normed_linear(widths[-1], 512, "fc")
+        self.hidden = linear_for_clouds(widths[-1], 512, options)
         self.dropout = Dropout(dropout, implementation=implementation, rngs=rngs)
         self.head = parts.linear(512, out_features)
 
@@ -116,22 +111,13 @@ class OctreeResNet(nnx.Module):
         Returns:
             `(octree.batch_size, out_features)`.
         """
-        check, pools = Checks("OctreeResNet"), len(self.stages) + 1
-        parse_place(check, octree, depth, self.nonempty, -pools)
-        if self.nonempty and depth - pools < octree.full_depth:
-            # There, a node without points would pool to -inf.
-            expected = (
-                f"be at least stages + full_depth = {pools + octree.full_depth} with nonempty"
-            )
-            check.refuse("depth", expected, depth)
-        pool = functools.partial(
-            max_pool, nonempty=self.nonempty, implementation=self.implementation
-        )
-        y = pool(nnx.relu(self.stem(x, octree, depth)), octree, depth)
+        pools = len(self.stages) + 1
+        ends.check_pooling(self, octree, depth, pools)
+        y = ends.pool(self, self.stem(x, octree, depth, relu=True), octree, depth)
         for level, stage in zip(itertools.count(depth - 1, -1), self.stages):
-            y = pool(stage(y, octree, level), octree, level)
+            y = ends.pool(self, stage(y, octree, level), octree, level)
         y = global_pool(y, octree, depth - pools, nonempty=self.nonempty)
-        return self.head(self.dropout(nnx.relu(self.hidden(y, has_points(octree)))))
+        return self.head(self.dropout(self.hidden(y, has_points(octree), relu=True)))
 
 
 class OctreeUNet(nnx.Module):
@@ -194,10 +180,10 @@ class OctreeUNet(nnx.Module):
         up = down[-1], *check.integers("decoder_features", decoder_features, stages, 1)
         down_blocks = check.integers("encoder_blocks", encoder_blocks, stages, 1)
         up_blocks = check.integers("decoder_blocks", decoder_blocks, stages, 1)
-        parts = Parts(
+        options = Options(
             nonempty=nonempty,
             momentum=momentum,
-            epsilon=check.positive("epsilon", epsilon),
+            epsilon=epsilon,
             axis_name=axis_name,
             dtype=dtype,
             param_dtype=param_dtype,
@@ -206,23 +192,26 @@ class OctreeUNet(nnx.Module):
             promote_dtype=promote_dtype,
             rngs=rngs,
         )
+        parts = Parts.of(self, options)
         self.interp, self.nonempty = check.choice("interp", interp, METHODS), nonempty
         self.implementation = implementation
-        self.stem = parts.conv(in_features, down[0])
-        self.downsample = nnx.List([parts.conv(*pair, 2, 2) for pair in itertools.pairwise(down)])
+        stage = functools.partial(OctreeResBlocks, bottleneck=1, block=OctreeResBlock2, **options)
+        strided = functools.partial(OctreeConvBn, kernel_size=2, stride=2, **options)
+        self.stem = OctreeConvBn(in_features, down[0], **options)
+        self.downsample = nnx.List([strided(*pair) for pair in itertools.pairwise(down)])
         self.encoder = nnx.List(
-            [Stage(BasicBlock, n, n, c, parts) for n, c in zip(down[1:], down_blocks, strict=True)]
+            [stage(n, n, count) for n, count in zip(down[1:], down_blocks, strict=True)]
         )
         self.upsample = nnx.List(
-            [parts.conv(*pair, 2, 2, transposed=True) for pair in itertools.pairwise(up)]
+            [strided(*pair, transposed=True) for pair in itertools.pairwise(up)]
         )
         self.decoder = nnx.List(
             [
-                Stage(BasicBlock, skip + width, width, count, parts)
+                stage(skip + width, width, count)
                 for skip, width, count in zip(down[-2::-1], up[1:], up_blocks, strict=True)
             ]
         )
-        self.hidden = parts.normed_linear(up[-1], head_features)
+        self.hidden = OctreeLinearBn(up[-1], head_features, **options)
         self.head = parts.linear(head_features, out_features)
 
     def __call__(
@@ -240,28 +229,13 @@ class OctreeUNet(nnx.Module):
             `(rows, out_features)`, or `(Q, out_features)` with `points`. Padding gets zeros.
         """
         parse_place(Checks("OctreeUNet"), octree, depth, self.nonempty, -len(self.encoder))
-        y, skips = nnx.relu(self.stem(x, octree, depth)), []
+        y, skips = self.stem(x, octree, depth, relu=True), []
         for down, stage in zip(self.downsample, self.encoder, strict=True):
             skips.append(y)
-            y = stage(nnx.relu(down(y, octree, depth)), octree, depth - 1)
+            y = stage(down(y, octree, depth, relu=True), octree, depth - 1)
             depth -= 1
         for up, stage in zip(self.upsample, self.decoder, strict=True):
-            y = jnp.concatenate([skips.pop(), nnx.relu(up(y, octree, depth))], 1)
+            y = jnp.concatenate([skips.pop(), up(y, octree, depth, relu=True)], 1)
             depth += 1
             y = stage(y, octree, depth)
-        if points is None:
-            mask = counted_rows(octree, depth, self.nonempty)
-        else:
-            # Interpolation has no CUDA kernel, and "ffi" must not stop the whole network there.
-            queries = jnp.asarray(points)
-            y = interpolate(
-                y,
-                octree,
-                depth,
-                points=queries,
-                method=self.interp,
-                nonempty=self.nonempty,
-                implementation="auto" if self.implementation == "ffi" else self.implementation,
-            )
-            mask = is_query(queries, octree)
-        return jnp.where(mask[:, None], self.head(nnx.relu(self.hidden(y, mask))), 0)
+        return ends.label(self, y, octree, depth, points)

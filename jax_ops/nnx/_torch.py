@@ -19,6 +19,7 @@ class _Entry(NamedTuple):
     variable: nnx.Variable[jax.Array]
     # For each axis in torch, which of ours it is; None for a unit one.
     axes: tuple[int | None, ...]
+    layer: Any
 
 
 # What torch calls a layer's variables, unless its class says otherwise in `_torch_names`.
@@ -35,7 +36,7 @@ def load_torch_state(
     *,
     transform: Transform | None = None,
 ) -> None:
-    """Fills a `ResBlock`, an `OctreeResNet` or an `OctreeUNet` from diffusers' or ocnn's arrays.
+    """Fills a `ResBlock`, or an octree layer or network, from diffusers, ocnn or spconv.
 
     A module of your own works too, if it is made of those, the other layers here, and Flax's
     `Linear`, `Conv`, `Embed` and norms, under the attribute names of the torch model. A key that is
@@ -67,19 +68,25 @@ def load_torch_state(
         given = _transformed(check, given, transform)
     given = {prefix + key: value for key, value in given.items() if not key.endswith(_UNUSED)}
     wanted = dict(_entries(check, module, prefix))
+    for key, entry in wanted.items():
+        # ocnn calls a convolution's kernel "weights", and spconv "weight".
+        theirs = key.removesuffix("s")
+        is_kernel = key.endswith("weights") and hasattr(entry.layer, "_from_spconv")
+        if is_kernel and key not in given and theirs in given:
+            given[key] = entry.layer._from_spconv(check, theirs, given.pop(theirs))
     # safetensors stores a tied weight once, under one of its names.
     filled = {id(entry.variable) for key, entry in wanted.items() if key in given}
     wanted = {k: e for k, e in wanted.items() if k in given or id(e.variable) not in filled}
     _state_dict.check_names(check, "those of the module", list(wanted), list(given))
     values = []
-    for key, (variable, axes) in wanted.items():
+    for key, (variable, axes, _) in wanted.items():
         array = check.floats(key, given[key])
         shape = [1 if axis is None else variable.shape[axis] for axis in axes]
         check.shape(key, array, *shape)
         own = [axis for axis in axes if axis is not None]
         array = np.asarray(array).reshape([variable.shape[axis] for axis in own])
         values.append(array.transpose(np.argsort(own)).astype(variable.dtype))
-    for (variable, _), value in zip(wanted.values(), values, strict=True):
+    for (variable, *_), value in zip(wanted.values(), values, strict=True):
         assign(variable, value)
     # The steps were fitted to the old weights, and to the activations that those gave.
     for _, layer in nnx.iter_modules(module):
@@ -116,7 +123,7 @@ def _entries(check: Checks, node: Any, prefix: str) -> Iterator[tuple[str, _Entr
                 (rank - 1, rank - 2, *range(rank - 2)) if name == "kernel" else tuple(range(rank))
             )
             axes = getattr(node, "_torch_axes", {}).get(name, axes)
-            yield prefix + names.get(name, name), _Entry(child, axes)
+            yield prefix + names.get(name, name), _Entry(child, axes, node)
         elif isinstance(child, nnx.Module | list | tuple | dict) and not isinstance(child, LSQ):
             own = getattr(node, "_torch_names", {}).get(name, name)
             yield from _entries(check, child, f"{prefix}{own}.")

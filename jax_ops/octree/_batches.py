@@ -1,14 +1,15 @@
-"""Making octrees of different clouds one shape, and stacking them."""
+"""Making octrees of different clouds one shape, and stacking or merging them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from typing import Any
 
 import jax
 
 from jax_ops._checks import Checks
 from jax_ops._row_moves import module_of
 from jax_ops.octree._capacity import Capacity, most_nonempty_nodes
-from jax_ops.octree._tree import Octree, describe_shapes, freeze, parse_octree
+from jax_ops.octree._tree import Octree, describe_shapes, freeze, join_octrees, parse_octree
 
 
 def plan_capacity(octrees: Iterable[Octree], headroom: float = 1.25) -> Capacity:
@@ -53,7 +54,34 @@ def stack(octrees: Iterable[Octree]) -> Octree:
     Args:
         octrees: Built with one capacity, and the same kinds of point data.
     """
-    check = Checks("stack")
+    trees = _parse_alike(Checks("stack"), octrees, "one capacity and kind of point data")
+    return freeze(jax.tree.map(lambda *leaves: module_of(*leaves).stack(leaves), *trees))
+
+
+def merge(octrees: Iterable[Octree], *, capacity: Capacity | None = None) -> Octree:
+    """One batch of the clouds of several octrees, in their order. Runs on the host.
+
+    Args:
+        octrees: With the same depths and kinds of point data. They may have any capacities,
+            but the empty clouds that those have added stay in the batch.
+        capacity: Pads the rows to fixed counts.
+
+    Raises:
+        CapacityError: If the batch does not fit `capacity`.
+
+    Examples:
+        >>> tree = jax_ops.build_octree([[0.1, 0.2, 0.3]], depth=3)
+        >>> jax_ops.octree.merge([tree, tree]).batch_id(3, nonempty=True).tolist()
+        [0, 1]
+    """
+    check = Checks("merge")
+    free = "batch_size", "being light", "the stacked axes", "the non-empty rows"
+    trees = _parse_alike(check, octrees, "their depths and kind of point data", free)
+    return join_octrees(check, trees, capacity)
+
+
+def _parse_alike(check: Checks, octrees: Any, what: str, free: Container[str] = ()) -> list[Octree]:
+    """Refuses octrees that differ in any entry of `describe_shapes` but the `free` ones."""
     if not isinstance(octrees, Iterable):
         check.refuse("octrees", "be an iterable of Octree", type(octrees).__name__, TypeError)
     trees = [parse_octree(check, "each of octrees", octree) for octree in octrees]
@@ -61,7 +89,7 @@ def stack(octrees: Iterable[Octree]) -> Octree:
         check.refuse("octrees", "hold at least one Octree", "none")
     first = describe_shapes(trees[0])
     for index, shapes in enumerate(map(describe_shapes, trees)):
-        for name in (name for name in first if shapes[name] != first[name]):
-            expected = f"share one capacity and kind of point data: the first has {first[name]} for"
-            check.refuse("octrees", f"{expected} {name}", f"{shapes[name]} in octrees[{index}]")
-    return freeze(jax.tree.map(lambda *leaves: module_of(*leaves).stack(leaves), *trees))
+        for name in (name for name in first if name not in free and shapes[name] != first[name]):
+            expected = f"share {what}: the first has {first[name]} for {name}"
+            check.refuse("octrees", expected, f"{shapes[name]} in octrees[{index}]")
+    return trees

@@ -1,4 +1,4 @@
-"""`build_octree`: checks point clouds, in each form that users have them, and joins them."""
+"""Building on the host: checks points or voxels, in each form that users have, and joins them."""
 
 from typing import Any
 
@@ -10,8 +10,6 @@ from jax_ops.octree import _capacity, _points
 from jax_ops.octree._capacity import Capacity
 from jax_ops.octree._levels import Clouds, build_arrays
 from jax_ops.octree._tree import Octree, freeze
-
-_check = Checks("build_octree")
 
 
 def build_octree(
@@ -45,37 +43,110 @@ def build_octree(
         >>> tree.num_rows(3), tree.coords(3, nonempty=True).tolist()
         (16, [[4, 4, 5], [7, 7, 7]])
     """
-    depth, full_depth = _capacity.parse_depths(_check, depth, full_depth)
-    cloud, lengths = _join_clouds(points)
-    normals = _join_values("normals", normals, lengths, len(cloud), 3)
-    features = _join_values("features", features, lengths, len(cloud), "C")
-    ids, implied = _parse_ids(batch_id, lengths, len(cloud))
-    batch_size = _capacity.parse_batch_size(
-        _check, batch_size, implied, capacity, depth, full_depth
-    )
-    _check_inside_cube(cloud)
+    check = Checks("build_octree")
+    depths = _capacity.parse_depths(check, depth, full_depth)
+    cloud, lengths = _join_clouds(check, "points", points)
+    _check_inside_cube(check, cloud)
+    return _build(check, cloud, lengths, depths, normals, features, batch_id, batch_size, capacity)
+
+
+def build_from_voxels(
+    coords: ArrayOrList,
+    depth: int | None = None,
+    full_depth: int = 2,
+    *,
+    features: ArrayOrList | None = None,
+    batch_id: ArrayOrList | None = None,
+    batch_size: int | None = None,
+    capacity: Capacity | None = None,
+) -> Octree:
+    """Builds the octree whose finest cells are these voxels, unscaled, on the host.
+
+    The octree sorts them: `search` finds each one's row, and `input_features("F")` has their
+    features in that order. Those of a repeated voxel are averaged.
+
+    Args:
+        coords: `(P, 3)` whole numbers from 0 to `2**depth - 1`, or a list of such clouds.
+        depth: The finest depth. Defaults to the capacity's, or else to the least that holds the
+            voxels and is no less than `full_depth`.
+        full_depth: Down to this depth, every cell has a node.
+        features: `(P, C)`, or a list as for `coords`.
+        batch_id: `(P,)`, the cloud of each voxel, in any order. Not with a list.
+        batch_size: The number of clouds. Defaults to what `capacity`, the list or the ids imply.
+        capacity: Pads the rows to fixed counts, so that a jitted function compiles once.
+
+    Raises:
+        CapacityError: If the batch does not fit `capacity`.
+
+    Examples:
+        >>> tree = jax_ops.octree.build_from_voxels([[20, 0, 3], [1, 2, 3]])
+        >>> tree.depth, tree.coords(5, nonempty=True).tolist()
+        (5, [[1, 2, 3], [20, 0, 3]])
+    """
+    check = Checks("build_from_voxels")
+    cells, lengths = _join_clouds(check, "coords", coords)
+    if not _are_voxels(cells):
+        expected = "be whole numbers, none below 0 (subtract the least, or see build_octree)"
+        check.refuse("coords", expected, f"values from {cells.min()} to {cells.max()}")
+    highest = int(cells.max(initial=0))
+    if depth is None and capacity is not None:
+        depth = _capacity.parse_capacity(check, capacity).depth
+    elif depth is None:
+        least = max(highest.bit_length(), check.integer("full_depth", full_depth, 0), 1)
+        depth = min(least, _capacity.MAX_DEPTH)
+    depths = _capacity.parse_depths(check, depth, full_depth)
+    if highest >= 2 ** depths[0]:
+        check.refuse("coords", f"be below {2 ** depths[0]} at depth {depth}", highest)
+    centres = (cells + 0.5) * 2.0 ** (1 - depths[0]) - 1  # These are exact in float32.
+    return _build(check, centres, lengths, depths, None, features, batch_id, batch_size, capacity)
+
+
+def _build(
+    check: Checks,
+    cloud: np.ndarray,
+    lengths: list[int] | None,
+    depths: tuple[int, int],
+    normals: Any,
+    features: Any,
+    batch_id: Any,
+    batch_size: Any,
+    capacity: Any,
+) -> Octree:
+    normals = _join_values(check, "normals", normals, lengths, len(cloud), 3)
+    features = _join_values(check, "features", features, lengths, len(cloud), "C")
+    ids, implied = _parse_ids(check, batch_id, lengths, len(cloud))
+    batch_size = _capacity.parse_batch_size(check, batch_size, implied, capacity, *depths)
     clouds = Clouds(cloud, ids, batch_size, normals, features)
-    arrays = build_arrays(_check, clouds, depth, full_depth, capacity)
-    return freeze(Octree(depth, full_depth, batch_size, *arrays))
+    counts, levels, leaves = build_arrays(check, clouds, *depths, capacity)
+    return freeze(Octree(*depths, batch_size, counts, levels, leaves))
 
 
-def _join_clouds(points: Any) -> tuple[np.ndarray, list[int] | None]:
+def _are_voxels(cells: np.ndarray) -> bool:
+    return bool((np.isfinite(cells) & (cells >= 0) & (cells == np.floor(cells))).all())
+
+
+def _join_clouds(check: Checks, name: str, points: Any) -> tuple[np.ndarray, list[int] | None]:
     """All points, and each cloud's count if they came as a list of clouds."""
 
     def is_cloud(item: Any) -> bool:
         return is_sequence(item) and (len(item) == 0 or is_sequence(item[0]))
 
     if not isinstance(points, list | tuple) or (points and not is_cloud(points[0])):
-        return _points.parse_cloud(_check, "points", points, np.float32), None
+        return _points.parse_cloud(check, name, points, np.float32), None
     clouds = [
-        _points.parse_cloud(_check, f"points[{index}]", cloud, np.float32)
+        _points.parse_cloud(check, f"{name}[{index}]", cloud, np.float32)
         for index, cloud in enumerate(points)
     ]
     return np.concatenate([np.empty((0, 3), np.float32), *clouds]), list(map(len, clouds))
 
 
 def _join_values(
-    name: str, values: Any, lengths: list[int] | None, total: int, channels: int | str
+    check: Checks,
+    name: str,
+    values: Any,
+    lengths: list[int] | None,
+    total: int,
+    channels: int | str,
 ) -> np.ndarray | None:
     if values is None:
         return None
@@ -85,12 +156,12 @@ def _join_values(
         parts = {f"{name}[{i}]": part for i, part in enumerate(zip(values, lengths, strict=True))}
     else:
         got = f"{len(values)} arrays" if isinstance(values, list | tuple) else type(values).__name__
-        _check.refuse(name, f"be a list of {len(lengths)} arrays, like points", got)
+        check.refuse(name, f"be a list of {len(lengths)} arrays, like points", got)
     arrays = []
     for label, (part, length) in parts.items():
-        array = _points.host_array(_check, label, part, np.float32)
+        array = _points.host_array(check, label, part, np.float32)
         if length or array.shape != (0,):  # An empty list tells no channel count.
-            _check.shape(label, array, length, channels, why="to match the points")
+            check.shape(label, array, length, channels, why="to match the points")
             channels = array.shape[1]
             arrays.append(array)
     if not arrays:
@@ -98,28 +169,32 @@ def _join_values(
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
-def _parse_ids(batch_id: Any, lengths: list[int] | None, total: int) -> tuple[np.ndarray, int]:
+def _parse_ids(
+    check: Checks, batch_id: Any, lengths: list[int] | None, total: int
+) -> tuple[np.ndarray, int]:
     """Each point's cloud, and the batch size that this implies."""
     if lengths is not None:
         if batch_id is not None:
-            _check.refuse("batch_id", "be None when points is a list", type(batch_id).__name__)
+            check.refuse("batch_id", "be None when points is a list", type(batch_id).__name__)
         return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), len(lengths)
     if batch_id is None:
         return np.zeros(total, np.int32), 1
-    _points.refuse_tracer(_check, "batch_id", batch_id)
-    ids = np.asarray(_check.array("batch_id", batch_id))
-    _check.shape("batch_id", ids, total, why="to match the points")
+    _points.refuse_tracer(check, "batch_id", batch_id)
+    ids = np.asarray(check.array("batch_id", batch_id))
+    check.shape("batch_id", ids, total, why="to match the points")
     if total and not jnp.issubdtype(ids.dtype, jnp.integer):
-        _check.refuse("batch_id", "have an integer dtype", ids.dtype, TypeError)
+        check.refuse("batch_id", "have an integer dtype", ids.dtype, TypeError)
     low, high = int(ids.min(initial=0)), int(ids.max(initial=0))
     if low < 0 or high >= _capacity.MAX_BATCH_SIZE:
         expected = f"be from 0 to {_capacity.MAX_BATCH_SIZE - 1}"
-        _check.refuse("batch_id", expected, low if low < 0 else high)
+        check.refuse("batch_id", expected, low if low < 0 else high)
     return np.ascontiguousarray(ids, np.int32), high + 1 if total else 0
 
 
-def _check_inside_cube(cloud: np.ndarray) -> None:
+def _check_inside_cube(check: Checks, cloud: np.ndarray) -> None:
     if not (cloud.min(initial=0) >= -1 and cloud.max(initial=0) <= 1):
         bad = np.count_nonzero(~(np.abs(cloud) <= 1).all(1))
-        expected = "be finite and in [-1, 1] (see jax_ops.octree.normalize_points)"
-        _check.refuse("points", expected, f"{bad} of {len(cloud)} that are not")
+        # Scaling voxels into the cube would tear neighbours apart.
+        remedy = "build_from_voxels" if _are_voxels(np.abs(cloud)) else "normalize_points"
+        expected = f"be finite and in [-1, 1] (see jax_ops.octree.{remedy})"
+        check.refuse("points", expected, f"{bad} of {len(cloud)} that are not")

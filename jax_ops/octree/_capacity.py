@@ -69,6 +69,12 @@ class Capacity:
         return octree.batch_size <= self.batch_size and all(need <= room for need, room in pairs)
 
 
+def parse_capacity(check: Checks, capacity: Any) -> Capacity:
+    if not isinstance(capacity, Capacity):
+        check.refuse("capacity", "be a Capacity", type(capacity).__name__, TypeError)
+    return capacity
+
+
 def parse_batch_size(
     check: Checks, batch_size: Any, implied: int, capacity: Any, depth: int, full_depth: int
 ) -> int:
@@ -79,8 +85,7 @@ def parse_batch_size(
         check.refuse("batch_size", f"be at least {implied}, to hold every cloud", size)
     if capacity is None:
         return size
-    if not isinstance(capacity, Capacity):
-        check.refuse("capacity", "be a Capacity", type(capacity).__name__, TypeError)
+    capacity = parse_capacity(check, capacity)
     if (capacity.depth, capacity.full_depth) != (depth, full_depth):
         expected = f"have depth {depth} and full_depth {full_depth}"
         check.refuse("capacity", expected, f"{capacity.depth} and {capacity.full_depth}")

@@ -12,7 +12,8 @@ from jax_ops import _ffi, _sparse_conv
 from jax_ops._checks import ArrayOrList, Checks, Implementation
 from jax_ops._row_moves import gather
 from jax_ops.octree._features import Place, check_rows
-from jax_ops.octree._tree import Octree, parse_kernel, parse_octree, refuse_stack
+from jax_ops.octree._tables import parse_kernel
+from jax_ops.octree._tree import Octree, parse_octree, refuse_stack
 
 
 def octree_conv(
@@ -36,7 +37,7 @@ def octree_conv(
         weight: `(K, Cin / groups, Cout)`, where K is the kernel's volume.
         octree: From `build_octree`.
         depth: The depth of `x`.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a result at `depth - 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
         bias: `(Cout,)`.
@@ -81,7 +82,7 @@ def octree_deconv(
         weight: `(K, Cout / groups, Cin)`, where K is the kernel's volume.
         octree: From `build_octree`.
         depth: The depth of `x`.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a result at `depth + 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
         bias: `(Cout,)`. Every real row of the result gets it.

@@ -16,9 +16,17 @@ class Level(NamedTuple):
 
     cells: Any  # (rows, 4): x, y, z and the batch id.
     children: Any  # (rows,)
-    neighbors: Any  # (rows, 27)
+    neighbors: Any  # (rows, 27), or None in a light tree.
     nonempty_rows: Any  # (non-empty rows,): where each is among all rows.
     nonempty_neighbors: Any  # (non-empty rows, 27)
+
+    @staticmethod
+    def shapes(rows: int, nonempty: int) -> tuple[tuple[int, ...], ...]:
+        return (rows, 4), (rows,), (rows, 27), (nonempty,), (nonempty, 27)
+
+    @classmethod
+    def allocate(cls, rows: int, nonempty: int) -> "Level":
+        return cls(*(np.empty(shape, np.int32) for shape in cls.shapes(rows, nonempty)))
 
 
 class Leaves(NamedTuple):
@@ -27,6 +35,14 @@ class Leaves(NamedTuple):
     offsets: Any  # The mean point, from the cell's centre, in cells.
     normals: Any | None
     features: Any | None
+
+
+class Arrays(NamedTuple):
+    """All that an octree holds."""
+
+    counts: Any  # (depth + 1, 2): the real nodes, all and non-empty.
+    levels: tuple[Level, ...]
+    leaves: Leaves
 
 
 class Clouds(NamedTuple):
@@ -41,17 +57,12 @@ class Clouds(NamedTuple):
 
 def build_arrays(
     check: Checks, clouds: Clouds, depth: int, full_depth: int, capacity: Capacity | None
-) -> tuple[np.ndarray, tuple[Level, ...], Leaves]:
-    """The counts of all and of non-empty nodes at each depth, the levels, and the leaves."""
+) -> Arrays:
     check_row_limit(check, [clouds.batch_size * 8**level for level in range(full_depth + 1)])
     builder = host.OctreeBuilder(clouds.points, clouds.ids, depth, full_depth, clouds.batch_size)
     counts = [(builder.nodes(level), builder.nonempty_nodes(level)) for level in range(depth + 1)]
-    needed = [nonempty for _, nonempty in counts]
-    nonempty = needed if capacity is None else _within_capacity(check, needed, capacity)
-    rows = all_rows(full_depth, clouds.batch_size, nonempty)
-    check_row_limit(check, rows)
-    _check_memory(check, rows, nonempty)
-    levels = tuple(map(_empty_level, rows, nonempty))
+    rows, nonempty = plan_rows(check, counts, full_depth, capacity)
+    levels = tuple(map(Level.allocate, rows, nonempty))
     builder.fill(levels)
 
     def mean(values: np.ndarray | None, normalise: bool) -> np.ndarray | None:
@@ -64,12 +75,19 @@ def build_arrays(
     offsets = np.empty((nonempty[-1], 3), np.float32)
     builder.mean_offsets(offsets)
     leaves = Leaves(offsets, mean(clouds.normals, True), mean(clouds.features, False))
-    return np.array(counts, np.int32), levels, leaves
+    return Arrays(np.array(counts, np.int32), levels, leaves)
 
 
-def _empty_level(rows: int, nonempty: int) -> Level:
-    shapes = (rows, 4), (rows,), (rows, 27), (nonempty,), (nonempty, 27)
-    return Level(*(np.empty(shape, np.int32) for shape in shapes))
+def plan_rows(
+    check: Checks, counts: Any, full_depth: int, capacity: Capacity | None
+) -> tuple[Sequence[int], Sequence[int]]:
+    """The rows of all and of non-empty nodes at each depth, for so many real ones."""
+    needed = [int(nonempty) for _, nonempty in counts]
+    nonempty = needed if capacity is None else _within_capacity(check, needed, capacity)
+    rows = all_rows(full_depth, int(counts[0][0]), nonempty)
+    check_row_limit(check, rows)
+    _check_memory(check, rows, nonempty)
+    return rows, nonempty
 
 
 def _within_capacity(check: Checks, needed: Sequence[int], capacity: Capacity) -> Sequence[int]:

@@ -12,7 +12,8 @@ from jax_ops._checks import Checks, Implementation, wide_dtype
 from jax_ops._row_moves import scatter_add
 from jax_ops.octree._blend import average
 from jax_ops.octree._features import Place, parse_features
-from jax_ops.octree._tree import Octree, parse_kernel
+from jax_ops.octree._tables import parse_kernel
+from jax_ops.octree._tree import Octree
 
 
 def avg_pool(
@@ -31,7 +32,7 @@ def avg_pool(
         x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
         octree: From `build_octree`.
         depth: The depth of `x`.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a row for each non-empty node of `depth - 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).

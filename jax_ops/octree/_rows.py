@@ -12,7 +12,8 @@ from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks, wide_dtype
 from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree._features import Place, check_rows, parse_features, parse_place
-from jax_ops.octree._tree import Octree, nonempty_rows, parse_kernel
+from jax_ops.octree._tables import parse_kernel
+from jax_ops.octree._tree import Octree, nonempty_rows
 
 
 def along_rows(values: Any, x: jax.Array) -> jax.Array:
@@ -92,7 +93,7 @@ def to_columns(
         x: `(octree.num_rows(depth, nonempty), C)`. Padding rows are ignored.
         octree: From `build_octree`.
         depth: The depth of `x`.
-        kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+        kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
         stride: 1, or 2 for a row for each non-empty node of `depth - 1`.
         nonempty: Whether features have rows for the non-empty nodes only.
 

@@ -1,7 +1,6 @@
 """The octree as an immutable pytree, and the tables that derive from it."""
 
 import dataclasses
-import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -12,19 +11,14 @@ import numpy as np
 from jax_ops._checks import AnyArray, Checks
 from jax_ops._row_moves import gather, module_of
 from jax_ops._unpromised import Tracer
+from jax_ops.octree import _joining, _tables
 from jax_ops.octree._capacity import Capacity, parse_batch_size
-from jax_ops.octree._levels import Clouds, Leaves, Level, build_arrays
+from jax_ops.octree._levels import Arrays, Leaves, Level
 from jax_ops.octree._points import refuse_tracer
 
-_PICKLE_FORMAT = 1
-_OFFSETS = {1: (0,), 2: (0, 1), 3: (-1, 0, 1)}
+# Format 2 is format 1 with None for each level's "neighbors". Only light trees use it.
+_PICKLE_FORMATS = 1, 2
 _BATCH_BIT = 48
-
-
-def parse_kernel(check: Checks, kernel_size: Any, stride: Any) -> tuple[tuple[int, ...], int]:
-    """The kernel's x, y and z extents, and its stride."""
-    extents = check.integers("kernel_size", kernel_size, 3, 1, 3)
-    return extents, check.integer("stride", stride, 1, 2)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -135,24 +129,34 @@ class Octree:
 
         Args:
             depth: From 0 to the octree's.
-            kernel_size: The x, y and z extents, each 1, 2 or 3, or one int for all.
+            kernel_size: The x, y and z extents, each 1, 2, 3, 5 or 7, or one int for all.
             stride: 1 or 2.
             nonempty: Whether to take only the nodes that contain points.
         """
         check = Checks("Octree.neighbors")
         refuse_stack(check, self)
         level, nonempty = self._level("neighbors", depth, nonempty)
-        extents, stride = parse_kernel(check, kernel_size, stride)
+        extents, stride = _tables.parse_kernel(check, kernel_size, stride)
         if stride == 2 and depth == 0:
             check.refuse("depth", "be at least 1 for stride 2", depth)
-        table = level.nonempty_neighbors if nonempty and stride == 1 else level.neighbors
-        if stride == 2:
-            table = table[::8]
-        if extents != (3, 3, 3):
-            offsets = itertools.product(*(_OFFSETS[extent] for extent in extents))
-            columns = np.array([9 * x + 3 * y + z + 13 for x, y, z in offsets], np.int32)
-            table = module_of(table).take(table, columns, axis=-1)
-        return gather(level.children, table, fill=-1) if nonempty and stride == 2 else table
+        stored = level.nonempty_neighbors if nonempty and stride == 1 else level.neighbors
+        if stored is not None and max(extents) <= 3:
+            table = _tables.part_of_cube(stored[::8] if stride == 2 else stored, extents)
+            if stride == 1:
+                return table
+        elif depth == 0:
+            table = _tables.of_roots(
+                level.nonempty_rows if nonempty else level.cells[:, 3], extents
+            )
+        else:
+            around = self.neighbors(depth - 1, _tables.parents_extents(extents), nonempty=True)
+            if nonempty and stride == 1:
+                table = _tables.of_rows(around, extents, level.nonempty_rows)
+            else:
+                table = _tables.of_children(around, extents, octants=1 if stride == 2 else 8)
+                # A tree that is still growing has non-empty nodes without children.
+                table = module_of(table).where(table < self.num_nodes(depth), table, -1)
+        return gather(level.children, table, fill=-1) if nonempty else table
 
     def input_features(self, spec: str = "ND", nonempty: bool = False) -> AnyArray:
         """float32 features at the finest depth, from the points of each node.
@@ -203,22 +207,16 @@ class Octree:
         Args:
             capacity: The new shapes, or None for no padding.
         """
-        check, depths = Checks("Octree.with_capacity"), (self.depth, self.full_depth)
-        refuse_stack(check, self)
-        refuse_tracer(check, "the octree", self.children(0))
-        old = jax.device_get(self)
-        # A larger capacity brings further, empty clouds.
-        wanted = max(self.batch_size, getattr(capacity, "batch_size", 0))
-        size = parse_batch_size(check, wanted, self.batch_size, capacity, *depths)
-        # The centres of the finest cells make the same nodes, and their data carries over.
-        count = int(old.num_nodes(self.depth, True))
-        centres = (old.coords(self.depth, True)[:count] + 0.5) * 2.0 ** (1 - self.depth) - 1
-        ids = np.ascontiguousarray(old.batch_id(self.depth, True)[:count])
-        clouds = Clouds(np.ascontiguousarray(centres, np.float32), ids, size)
-        counts, levels, _ = build_arrays(check, clouds, *depths, capacity)
-        margins = (0, len(levels[-1].nonempty_rows) - count), (0, 0)
-        leaves = jax.tree.map(lambda values: np.pad(values[:count], margins), old._leaves)
-        return freeze(Octree(*depths, size, counts, levels, leaves))
+        return join_octrees(Checks("Octree.with_capacity"), [self], capacity)
+
+    def lighten(self) -> "Octree":
+        """The same tree without its largest table, that of all nodes' neighbours.
+
+        Every op gives the same results on it. Those that need that table compute it in each call;
+        with `nonempty=True` they need only the small part for stride 2.
+        """
+        levels = tuple(level._replace(neighbors=None) for level in self._levels)
+        return dataclasses.replace(self, _levels=levels)
 
     def _level(self, method: str, depth: Any, nonempty: Any = False) -> tuple[Level, bool]:
         check = Checks(f"Octree.{method}")
@@ -247,7 +245,7 @@ class Octree:
     # Pickles hold only built-in types and arrays, so that the classes above may change.
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "format": _PICKLE_FORMAT,
+            "format": 2 if is_light(self) else 1,
             "depth": self.depth,
             "full_depth": self.full_depth,
             "batch_size": self.batch_size,
@@ -257,10 +255,10 @@ class Octree:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _PICKLE_FORMAT:
+        if state["format"] not in _PICKLE_FORMATS:
             raise ValueError(
                 f"Octree: this pickle has format {state['format']}, and this release of jax_ops "
-                f"reads format {_PICKLE_FORMAT}. Upgrade jax_ops."
+                f"reads formats up to {_PICKLE_FORMATS[-1]}. Upgrade jax_ops."
             )
         vars(self).update(
             depth=state["depth"],
@@ -290,6 +288,25 @@ def nonempty_rows(octree: Octree, depth: int) -> AnyArray:
     return octree._levels[depth].nonempty_rows
 
 
+def is_light(octree: Octree) -> bool:
+    return octree._levels[0].neighbors is None
+
+
+def join_octrees(check: Checks, octrees: Sequence[Octree], capacity: Capacity | None) -> Octree:
+    """One batch of their clouds, on the host. They have the same depths and kinds of point data."""
+    for octree in octrees:
+        refuse_stack(check, octree)
+        refuse_tracer(check, "the octree", octree.children(0))
+    depths = octrees[0].depth, octrees[0].full_depth
+    clouds = sum(octree.batch_size for octree in octrees)
+    # A larger capacity brings further, empty clouds.
+    wanted = max(clouds, getattr(capacity, "batch_size", 0))
+    size = parse_batch_size(check, wanted, clouds, capacity, *depths)
+    parts = [Arrays(*octree.tree_flatten()[0]) for octree in jax.device_get(octrees)]
+    counts, levels, leaves = _joining.join(check, parts, depths[1], capacity)
+    return freeze(Octree(*depths, size, counts, levels, leaves))
+
+
 def freeze(octree: Octree) -> Octree:
     """Makes the NumPy leaves read-only, since methods hand them out without a copy."""
     for leaf in jax.tree.leaves(octree):
@@ -305,6 +322,7 @@ def describe_shapes(octree: Octree) -> dict[str, Any]:
         "depth": octree.depth,
         "full_depth": octree.full_depth,
         "batch_size": octree.batch_size,
+        "being light": is_light(octree),
         "the stacked axes": octree.children(0).shape[:-1],
         "the non-empty rows": [octree.num_rows(depth, True) for depth in range(octree.depth + 1)],
         "the channels of normals": None if normals is None else normals.shape[-1],

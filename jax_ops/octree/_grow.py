@@ -1,0 +1,141 @@
+"""Octrees that grow on the device, at the fixed shapes of a capacity."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops import _ffi
+from jax_ops._checks import ArrayOrList, Checks
+from jax_ops._row_moves import gather, scatter_add
+from jax_ops.octree import _tables
+from jax_ops.octree._capacity import Capacity, CapacityError, all_rows, parse_capacity
+from jax_ops.octree._levels import Leaves, Level
+from jax_ops.octree._tree import Octree, is_light, parse_octree, refuse_stack
+
+
+def full_octree(capacity: Capacity) -> Octree:
+    """The tree that a decoder starts from: every cell down to the full depth, and padding below.
+
+    Its nodes are non-empty, as far as the capacity has rows for them. See `split`.
+
+    Args:
+        capacity: The shapes of the tree, and of all that `split` grows from it.
+    """
+    capacity = parse_capacity(Checks("full_octree"), capacity)
+    cells, room = capacity.batch_size * 8**capacity.depth, capacity.nonempty[-1]
+    if capacity.depth == capacity.full_depth and room < cells:
+        # With no depth below, nothing would tell its last clouds from empty ones.
+        raise CapacityError(
+            f"full_octree: depth {capacity.depth} needs {cells} non-empty rows, "
+            f"but the capacity is {room}"
+        )
+    return _full_octree(capacity)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _full_octree(capacity: Capacity) -> Octree:
+    levels = full_levels(capacity)
+    rows = all_rows(capacity.full_depth, capacity.batch_size, capacity.nonempty)
+    levels += map(_padding, rows[len(levels) :], capacity.nonempty[len(levels) :])
+    offsets = jnp.zeros((capacity.nonempty[-1], 3), np.float32)
+    return assemble(capacity, levels, Leaves(offsets, None, None))
+
+
+def split(octree: Octree, depth: int, scores: ArrayOrList) -> tuple[Octree, jax.Array]:
+    """Chooses the non-empty nodes of one depth and, if the tree is deeper, gives them children.
+
+    The children count as non-empty until they are split in turn, but only as many as the capacity
+    has non-empty rows for. So compute their scores with `nonempty=False`. All finer depths become
+    padding, and the input features of the leaves become 0.
+
+    Args:
+        octree: From `full_octree` or an earlier `split`, or any other one.
+        depth: From the full depth to the octree's.
+        scores: `(octree.num_rows(depth),)`. A real row is chosen if its score is True or above 0.
+
+    Returns:
+        An octree of the same shapes, and the int32 number of chosen rows for which the capacity had
+        no room. Those with the highest scores stay, and the first of equals.
+
+    Examples:
+        >>> tree = jax_ops.octree.full_octree(jax_ops.octree.Capacity(2, 1, 1, (1, 2, 16)))
+        >>> tree, dropped = jax_ops.octree.split(tree, 1, [0, 3, 0, 0, 1, 0, 0, 2])
+        >>> tree.coords(1, nonempty=True).tolist(), int(tree.num_nodes(2)), int(dropped)
+        ([[0, 0, 1], [1, 1, 1]], 16, 1)
+    """
+    check = Checks("split")
+    refuse_stack(check, parse_octree(check, "octree", octree))
+    depth = check.integer("depth", depth, octree.full_depth, octree.depth)
+    scores = check.array("scores", scores)
+    scores = scores if scores.dtype == bool else check.reals("scores", scores)
+    check.shape("scores", scores, octree.num_rows(depth), why=f"for all nodes of depth {depth}")
+    return _split(jax.lax.stop_gradient(scores), octree, options=depth)
+
+
+@_ffi.jit_op(keeps_sharding_of="no axes")
+def _split(scores: jax.Array, octree: Octree, depth: int) -> tuple[Octree, jax.Array]:
+    old, room = octree._levels, octree.num_rows(depth, True)
+    wanted = jnp.asarray(octree.mask(depth)) & (scores > np.zeros((), scores.dtype))
+    marks = wanted
+    if scores.dtype != bool and room < len(scores):
+        order = jnp.argsort(jnp.where(wanted, scores, 0), descending=True, stable=True)
+        marks &= scatter_add(jnp.ones(room, np.int32), order[:room], len(scores)) > 0
+    levels = [*old[:depth], mark(old[depth].cells, octree.neighbors(depth), marks, room)]
+    if depth < octree.depth:
+        levels.append(grow(levels[-1], octree.num_rows(depth + 1, True)))
+    levels += (_padding(len(own.children), len(own.nonempty_rows)) for own in old[len(levels) :])
+    leaves = jax.tree.map(jnp.zeros_like, octree._leaves)
+    grown = assemble(octree, levels, leaves)
+    dropped = jnp.maximum(wanted.sum(dtype=np.int32) - room, 0)
+    return grown.lighten() if is_light(octree) else grown, dropped
+
+
+def ranks(marks: jax.Array, room: Any) -> jax.Array:
+    """Each marked row's number among the marked ones; -1 for the others, and beyond `room`."""
+    numbers = jnp.cumsum(marks, dtype=np.int32) - 1
+    return jnp.where(marks & (numbers < room), numbers, -1)
+
+
+def mark(cells: jax.Array, neighbors: Any, marks: jax.Array, room: int) -> Level:
+    """The level of these nodes, of which the first `room` marked ones are non-empty."""
+    children = ranks(marks, room)
+    rows = scatter_add(jnp.arange(1, len(marks) + 1, dtype=np.int32), children, room) - 1
+    around = gather(children, gather(neighbors, rows, fill=-1), fill=-1)
+    return Level(cells, children, neighbors, rows, around)
+
+
+def grow(parents: Level, room: int, marks: jax.Array | None = None) -> Level:
+    """The children of a level's non-empty nodes. By default they are all marked."""
+    above = gather(parents.cells, parents.nonempty_rows, fill=-1)[:, None]
+    steps = np.pad(_tables.OCTANTS, ((0, 0), (0, 1)))[None]
+    doubled = above * np.array([[[2, 2, 2, 1]]], np.int32)  # The last column is the cloud.
+    cells = jnp.where(above < 0, -1, doubled + steps).reshape(-1, 4)
+    neighbors = _tables.of_children(parents.nonempty_neighbors, _tables.CUBE)
+    return mark(cells, neighbors, cells[:, 3] >= 0 if marks is None else marks, room)
+
+
+def full_levels(capacity: Capacity, marks: jax.Array | None = None) -> list[Level]:
+    """Down to the full depth, whose nodes may be given their marks."""
+    clouds = jnp.arange(capacity.batch_size, dtype=np.int32)
+    own_marks = [*[None] * capacity.full_depth, marks]
+    cells = jnp.pad(clouds[:, None], ((0, 0), (3, 0)))
+    neighbors = _tables.of_roots(clouds, _tables.CUBE)
+    roots = clouds >= 0 if own_marks[0] is None else own_marks[0]
+    levels = [mark(cells, neighbors, roots, capacity.nonempty[0])]
+    for room, own in zip(capacity.nonempty[1:], own_marks[1:], strict=False):
+        levels.append(grow(levels[-1], room, own))
+    return levels
+
+
+def _padding(rows: int, nonempty: int) -> Level:
+    return Level(*(jnp.full(shape, -1, np.int32) for shape in Level.shapes(rows, nonempty)))
+
+
+def assemble(like: Capacity | Octree, levels: Sequence[Level], leaves: Leaves) -> Octree:
+    real = [(level.cells[:, 3] >= 0, level.nonempty_rows >= 0) for level in levels]
+    counts = jnp.array([[rows.sum(dtype=np.int32) for rows in pair] for pair in real])
+    return Octree(like.depth, like.full_depth, like.batch_size, counts, tuple(levels), leaves)
