@@ -15,13 +15,35 @@ from benchmarks.scans import DEPTH
 from benchmarks.workload import Contestant, Missing, Peers, Role, Workload
 
 CLASSES = 8
+# The sizes of the LiDAR example, where the norms weigh most.
+NARROW: dict[str, Any] = {
+    "encoder_features": (16, 24, 32, 48, 64),
+    "decoder_features": (48, 32, 24, 16),
+    "encoder_blocks": 1,
+    "decoder_blocks": 1,
+    "head_features": 16,
+}
 
 
-def _in_ocnn(ocnn: Any, models: Any, points: np.ndarray, *arrays: np.ndarray) -> Peers:
+def _ocnns_unet(ocnn: Any, sizes: dict[str, Any], in_features: int) -> Any:
+    class Resized(ocnn.models.UNet):
+        def config_network(self) -> None:
+            super().config_network()
+            if sizes:
+                down, up = sizes["encoder_features"], sizes["decoder_features"]
+                self.encoder_channel, self.decoder_channel = down, (down[-1], *up)
+                self.encoder_blocks = [sizes["encoder_blocks"]] * len(up)
+                self.decoder_blocks = [sizes["decoder_blocks"]] * len(up)
+                self.head_channel = sizes["head_features"]
+
+    return Resized(in_features, CLASSES, nempty=True)
+
+
+def _in_ocnn(ocnn: Any, sizes: Any, models: Any, points: np.ndarray, *arrays: np.ndarray) -> Peers:
     """Gives `models` the weights of ocnn's."""
     from jax_ops.nnx import load_torch_state
 
-    torch, theirs = peers.load("torch"), ocnn.models.UNet(arrays[0].shape[1], CLASSES, nempty=True)
+    torch, theirs = peers.load("torch"), _ocnns_unet(ocnn, sizes, arrays[0].shape[1])
     for model in models:
         load_torch_state(model, theirs.state_dict())
     tree = peers.ocnn_octree([points], DEPTH, on=peers.device())
@@ -46,7 +68,7 @@ def _in_ocnn(ocnn: Any, models: Any, points: np.ndarray, *arrays: np.ndarray) ->
     return [peer(f"ocnn, {method}", Role.PEER, [method]) for method in methods]
 
 
-def workload(dtype: str) -> Workload:
+def workload(dtype: str, **sizes: Any) -> Workload:
     from flax import nnx  # Here, so that the other workloads run without it.
 
     from jax_ops.nnx import OctreeUNet
@@ -55,7 +77,7 @@ def workload(dtype: str) -> Workload:
     tree, queries = jax_ops.build_octree(points, DEPTH), scans.queries(points)
     x = np.asarray(tree.input_features("LP", nonempty=True))
     labels = np.random.default_rng(0).integers(CLASSES, size=len(queries))
-    options: Any = {"nonempty": True, "dtype": dtype}
+    options: Any = {"nonempty": True, "dtype": dtype, **sizes}
     models = [
         OctreeUNet(x.shape[1], CLASSES, implementation=choice, rngs=nnx.Rngs(0), **options)
         for choice in ("auto", "xla")
@@ -64,7 +86,8 @@ def workload(dtype: str) -> Workload:
     def others() -> Peers:
         if dtype != "float32":
             return [Missing("ocnn", "its UNet is compared in float32 only")]
-        return peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, models, points, x, queries, labels))
+        arrays = points, x, queries, labels
+        return peers.using("ocnn", lambda ocnn: _in_ocnn(ocnn, sizes, models, *arrays))
 
     def forward(model: Any, x: jax.Array, tree: Any, queries: jax.Array, _: Any) -> jax.Array:
         return model(x, tree, DEPTH, queries)
@@ -85,4 +108,5 @@ def workload(dtype: str) -> Workload:
     return Workload(about, [ours, twin], x.nbytes, peers=others)
 
 
-STANDARD = {"unet": workload} if importlib.util.find_spec("flax") else {}
+_WORKLOADS = {"unet": workload, "unet-narrow": functools.partial(workload, **NARROW)}
+STANDARD = _WORKLOADS if importlib.util.find_spec("flax") else {}

@@ -18,8 +18,10 @@ def _plain(x: jax.Array, params: Any, by_channel: bool) -> jax.Array:
     h, axes = x, ("NHWC", "HWIO", "NHWC")
     for norm, conv in ((params["norm1"], params["conv1"]), (params["norm2"], params["conv2"])):
         h = group_norm.plain(h, norm["scale"], norm["bias"], by_channel)
-        kernel, bias = conv["kernel"].astype(x.dtype), conv["bias"].astype(x.dtype)
-        h = jax.lax.conv_general_dilated(h, kernel, (1, 1), "SAME", dimension_numbers=axes) + bias
+        kernel = conv["kernel"].astype(x.dtype)
+        h = jax.lax.conv_general_dilated(h, kernel, (1, 1), "SAME", dimension_numbers=axes)
+        # In float32, since its gradient is a long sum, which half precision gets wrong.
+        h = (h.astype(np.float32) + conv["bias"]).astype(x.dtype)
     return x + h
 
 
