@@ -21,12 +21,16 @@ def load(name: str) -> Any:
     if not (importlib.util.find_spec(name) and importlib.util.find_spec("torch")):
         return None
     # One of ocnn's models wants torchvision, which does not load beside a torch for the CPU alone.
-    if name == "ocnn" and name not in sys.modules:
-        stand_in: Any = types.ModuleType("torchvision.models")
-        stand_in.resnet18 = None
-        sys.modules.update({"torchvision": stand_in, "torchvision.models": stand_in})
-    with warnings.catch_warnings(action="ignore"):
-        module = importlib.import_module("spconv.pytorch" if name == "spconv" else name)
+    stand_ins = {"torchvision", "torchvision.models"} - sys.modules.keys() if name == "ocnn" else ()
+    stand_in: Any = types.ModuleType("torchvision.models")
+    stand_in.resnet18 = None
+    sys.modules.update(dict.fromkeys(stand_ins, stand_in))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            module = importlib.import_module("spconv.pytorch" if name == "spconv" else name)
+    finally:
+        for own in stand_ins:  # diffusers would take them for the real one.
+            del sys.modules[own]
     if name == "spconv":  # Each process would log that it calls a function with a vague name.
         logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     if name == "spconv" and device() == "cpu":  # Its backward pass asks for a CUDA stream.

@@ -68,8 +68,8 @@ def make_case(shape, num_groups, shift=True, epsilon=1e-5):
 
 
 PTX = [
-    ("SweepI", 16, [WIDE_LOAD]),
-    (r"SweepI\w*WorkE[13]E", 8, [WIDE_STORE]),
+    ("SweepI", 28, [WIDE_LOAD]),
+    (r"SweepI\w*WorkE[13]E", 16, [WIDE_STORE]),
 ]
 
 

@@ -126,7 +126,7 @@ def check_newest(folder: pathlib.Path, python: str) -> None:
     place.install_wheel(wheel)
     place.self_check()
     # Without the source package beside them, the tests can import only the installed one.
-    for name in ("tests", "tools"):
+    for name in ("tests", "tools", "benchmarks"):
         shutil.copytree(ROOT / name, place.folder / name)
     shutil.copy(ROOT / "pyproject.toml", place.folder)
     place.variables["JAX_OPS_SEED"] = _seed()

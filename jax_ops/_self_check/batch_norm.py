@@ -16,4 +16,4 @@ def _op(*arrays: jax.Array, implementation: Implementation = "auto") -> jax.Arra
 def trial(rng: np.random.Generator) -> Trial:
     shapes = (20_000, 32), (32,), (32,), (20_000, 32)
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    return Trial("batch norm", _op, arrays, [np.arange(20_000) < 17_000])
+    return Trial("batch_norm", _op, arrays, [np.arange(20_000) < 17_000])
