@@ -1,4 +1,5 @@
 // The CPU kernels as XLA FFI handlers.
+#include "common/cpu/pages.h"
 #include "common/cpu/workers.h"
 #include "common/xla_call.h"
 
@@ -12,6 +13,9 @@ std::vector<Target> Targets() {
       return RunCall(kernel.name, operands, results, attributes, [&](Call& call) {
         Workers workers(pool.num_threads(),
                         [&pool](std::function<void()> job) { pool.Schedule(std::move(job)); });
+        for (const Tensor& result : call.results()) {
+          MapPages(result.data, result.size * SizeOf(result.dtype), workers);
+        }
         kernel.run(call, workers);
       });
     };
