@@ -13,6 +13,7 @@ from support import (
     DATA,
     WIDE_LOAD,
     WIDE_STORE,
+    assert_close,
     assert_equal,
     f64,
     load,
@@ -267,3 +268,30 @@ def test_the_helpers_name_themselves_in_errors():
         dropout_mask(KEY, (2, -1), 0.5)
     with pytest.raises(ValueError, match=r"^dropout_with_mask: mask must .*\(3,\), got shape \(2,"):
         dropout_with_mask(np.ones(3), np.ones((2, 3)), 0.5)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize("length", [1, 3, 9, 32, 33, 700, 2048, 2049])
+@pytest.mark.parametrize("mapped", ["x", "x key", "key", "x rate"])
+def test_vmap_over_many_short_rows(length, mapped, rng):
+    """The CPU takes such rows in pieces of 2048 elements. These make two stacks of a few pieces."""
+    batch = 2, 4500 // length + 3
+    whole = {
+        "x": normal(rng, (*batch, length)),
+        "key": rng.integers(2**32, size=(*batch, 4), dtype=np.uint32),
+        "rate": rng.uniform(0.1, 0.6, batch).astype(np.float32),
+    }
+    own = {name: name in mapped.split() for name in whole}
+    x, key, rate = (np.where(own[n], array, array[:, :1]) for n, array in whole.items())
+    counters, k0, k1, k2, k3 = np.broadcast_arrays(
+        np.arange(length, dtype=np.uint64) // 8, *np.moveaxis(key[:, :, None].astype("u8"), -1, 0)
+    )
+    words = np.choose(np.arange(length) % 8 // 2, philox([counters, 0 * k0, k2, k3], [k0, k1]))
+    draws = words >> np.arange(length, dtype=np.uint64) % 2 * 16 & 0xFFFF
+    expected = x * (draws >= np.rint(65536 * rate[..., None])) / (1 - f64(rate[..., None]))
+
+    inner = jax.vmap(
+        lambda x, key, rate: dropout(key, x, rate), [0 if o else None for o in own.values()]
+    )
+    arguments = (array if own[name] else array[:, 0] for name, array in whole.items())
+    assert_close(jax.jit(jax.vmap(inner))(*arguments), expected)

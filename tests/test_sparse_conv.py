@@ -74,6 +74,7 @@ PTX = [
 class TestContract(Contract):
     cases = {"table": make_case(22, 31, 5, 6, 7, np.float32)}
     edges = {
+        "more-blocks-than-outputs": make_case(1500, 3, 40, 2, 3),
         "one-channel": make_case(50, 40, 3, 1, 1),
         "many-blocks": make_case(1500, 2700, 27, 3, 17),
         "many-repeats": make_case(2, 700, 2, 17, 3, np.float32),

@@ -4,17 +4,17 @@
 #include "common/cpu/streaming.h"
 #include "common/cpu/workers.h"
 #include "common/registry.h"
+#include "dropout/cpu_short_runs.h"
 #include "dropout/cpu_stream.h"
 #include "dropout/problem.h"
 
 namespace jax_ops::dropout {
 namespace {
 
-// Calls apply(offsets, start, count, draws) for stretches that cover every run.
-template <typename Apply>
-void ForStretches(const Problem& problem, Workers& workers, Apply apply) {
+// Each of these loops calls apply(offsets, start, count, draws) for stretches that cover every run.
+
+void ForLongRuns(const Problem& problem, Workers& workers, auto apply) {
   const int64_t length = problem.run_length, size = problem.runs.size() * length;
-  if (size == 0) return;
   const uint64_t first_index = problem.FirstIndex();
   const auto process = [&](int64_t begin, int64_t end, int) {
     for (int64_t run = begin / length; run * length < end; ++run) {
@@ -29,6 +29,71 @@ void ForStretches(const Problem& problem, Workers& workers, Apply apply) {
     }
   };
   workers.ForRanges(size, 0.5 + 40.0 / length, process, Stream::kStretch);
+}
+
+// The runs as stacks of rows, where the rows of a stack are equally spaced in every buffer.
+struct Stacks {
+  explicit Stacks(const Problem& problem)
+      : starts(problem.runs), rows(starts.PopIf([](const auto&) { return true; })) {}
+
+  bool RowsShareDraws() const {
+    return rows.extent > 1 && !rows.stride[kKey] && !rows.stride[kIndex];
+  }
+
+  Offsets<kBuffers> Advance(Offsets<kBuffers> offsets, int64_t count) const {
+    for (int buffer = 0; buffer < kBuffers; ++buffer)
+      offsets.of[buffer] += count * rows.stride[buffer];
+    return offsets;
+  }
+
+  Batch<kBuffers> starts;
+  Batch<kBuffers>::Axis rows;
+};
+
+constexpr int kPieceDraws = 2048;
+
+// Takes a piece of several rows at a time, so that vectors stay full. `vmap` makes such runs.
+void ForShortRuns(const Problem& problem, const Stacks& stacks, Workers& workers, auto apply) {
+  const int64_t height = stacks.rows.extent;
+  const Offsets<kBuffers> stride = stacks.rows.stride;
+  const int length = problem.run_length,
+            piece_rows = std::min<int64_t>(kPieceDraws / length, height);
+  const int64_t pieces = CeilDiv(height, piece_rows);
+  const bool is_one_stretch = stride[kX] == length && stride[kOut] == length && !stride[kRate];
+  const uint64_t first_index = problem.FirstIndex();
+  const auto process = [&](int64_t begin, int64_t end, int) {
+    uint16_t draws[kPieceDraws + kLanes<float>] = {};  // A whole vector is read from the last.
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t top = piece % pieces * piece_rows;
+      const int rows = std::min<int64_t>(piece_rows, height - top);
+      const auto offsets = stacks.Advance(stacks.starts[piece / pieces], top);
+      const uint32_t* key = problem.key + offsets[kKey];
+      const uint64_t index = first_index + offsets[kIndex];
+      if (!stacks.RowsShareDraws()) {
+        DrawShortRuns(key, stride[kKey], index, stride[kIndex], rows, length, draws);
+      } else if (piece == begin || top == 0) {
+        uint16_t room[Stream::RoomFor(kPieceDraws)];
+        const uint16_t* row = Stream(key).Draw(index, length, room);
+        for (int copy = 0; copy < rows; ++copy) std::copy_n(row, length, draws + copy * length);
+      }
+      const int stretches = is_one_stretch ? 1 : rows;
+      for (int row = 0; row < stretches; ++row) {
+        apply(stacks.Advance(offsets, row), 0, rows / stretches * length, draws + row * length);
+      }
+    }
+  };
+  const double row_cost = 0.5 * length + (stacks.RowsShareDraws() ? 0 : 8);
+  workers.ForRanges(stacks.starts.size() * pieces, piece_rows * row_cost, process);
+}
+
+void ForStretches(const Problem& problem, Workers& workers, auto apply) {
+  if (problem.runs.size() * problem.run_length == 0) return;
+  const Stacks stacks(problem);
+  if (problem.run_length <= (stacks.RowsShareDraws() ? kPieceDraws : kShortRun)) {
+    ForShortRuns(problem, stacks, workers, apply);
+  } else {
+    ForLongRuns(problem, workers, apply);
+  }
 }
 
 void Apply(Call& call, Workers& workers) {

@@ -37,14 +37,19 @@ void Blend(const Problem& p, bool transposed, Workers& workers) {
     const A* weight = static_cast<const A*>(p.weight) + offsets[kWeight];
     A* sums = blocks.Reserve(worker, height * pitch);
     std::fill_n(sums, height * pitch, A(0));
-    Pair room[1 << kBlockBits];
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const int32_t* column = transposed ? nullptr : p.table + offsets[kTable] + top * taps + tap;
-      for (const Pair pair :
-           transposed ? reversed->Of(member, block, tap) : GatherPairs(p, column, height, room)) {
+    const auto add_tap = [&](int64_t tap, std::span<const Pair> pairs) {
+      for (const Pair pair : pairs) {
         const int64_t entry = (transposed ? pair.source : top + pair.target) * taps + tap;
         AddRow((transposed ? y : x) + pair.source * channels, weight[entry],
                sums + pair.target * pitch, channels);
+      }
+    };
+    if (transposed) {
+      reversed->ForTaps(member, block, add_tap);
+    } else {
+      Pair room[1 << kBlockBits];
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        add_tap(tap, GatherPairs(p, p.table + offsets[kTable] + top * taps + tap, height, room));
       }
     }
     for (int64_t row = 0; row < height; ++row) {

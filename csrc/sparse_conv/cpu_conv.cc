@@ -127,12 +127,7 @@ class Convolution {
     std::fill_n(sums, height * pitch, A(0));
 
     const A* source = source_ + offsets[transposed_ ? kY : kX];
-    Pair room[1 << kMostBlockBits];
-    for (int64_t tap = 0; tap < taps && steps_ > 0 && !padding; ++tap) {
-      const int64_t entry = offsets[kTable] + top * taps + (transposed_ ? taps - 1 - tap : tap);
-      const std::span<const Pair> pairs =
-          reversed_ ? reversed_->Of(member, block, tap)
-                    : GatherPairs(problem_, problem_.table + entry, height, room);
+    const auto add_tap = [&](int64_t tap, std::span<const Pair> pairs) {
       const int64_t matrix = offsets[kWeight] / (steps_ * columns_) + tap;
       for (int64_t step = 0; step < steps_; step += kMostSteps) {
         for (int64_t column = 0; column < pitch; column += kPanel<A>) {
@@ -144,6 +139,15 @@ class Convolution {
                                 panel, sums + column, pitch);
           });
         }
+      }
+    };
+    if (reversed_ && steps_ > 0) {
+      reversed_->ForTaps(member, block, add_tap);
+    } else if (steps_ > 0 && !padding) {
+      Pair room[1 << kMostBlockBits];
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const int64_t entry = offsets[kTable] + top * taps + (transposed_ ? taps - 1 - tap : tap);
+        add_tap(tap, GatherPairs(problem_, problem_.table + entry, height, room));
       }
     }
 

@@ -121,18 +121,22 @@ void Convolve(const Problem& p, bool transposed, Workers& workers) {
     for (int64_t row = 0; row < height; ++row) {
       std::fill_n(sums + row * kBlockColumns, right - left, A(0));
     }
-    Pair room[kBlockRows];
-    const bool padding =
-        !reversed && IsPadding(p, p.table + offsets[kTable] + top * p.taps, height);
-    for (int64_t tap = 0; tap < p.taps && planes > 0 && !padding; ++tap) {
-      const int64_t entry = offsets[kTable] + top * p.taps + (transposed ? p.taps - 1 - tap : tap);
-      const auto pairs = reversed ? reversed->Of(member, block, tap)
-                                  : GatherPairs(p, p.table + entry, height, room);
+    const auto add_tap = [&](int64_t tap, std::span<const Pair> pairs) {
       const A* matrix = &weights[source.Padded(offsets[kWeight]) + tap * planes * padded];
       ForSlots<A>(left, right, pitch, [&](int64_t column, auto within) JAX_OPS_INLINE_LAMBDA {
         AddPairs(pairs, source.At(offsets[from]), planes, pitch, within, matrix + column, padded,
                  sums + column - left);
       });
+    };
+    const int32_t* table = p.table + offsets[kTable];
+    if (reversed && planes > 0) {
+      reversed->ForTaps(member, block, add_tap);
+    } else if (planes > 0 && !IsPadding(p, table + top * p.taps, height)) {
+      Pair room[kBlockRows];
+      for (int64_t tap = 0; tap < p.taps; ++tap) {
+        const int64_t entry = top * p.taps + (transposed ? p.taps - 1 - tap : tap);
+        add_tap(tap, GatherPairs(p, table + entry, height, room));
+      }
     }
 
     T* out = static_cast<T*>(transposed ? p.x : p.y) + offsets[to] + top * columns;

@@ -43,7 +43,9 @@ class WeightGradient {
   void Run() {
     const int64_t members = problem_.members.size(), taps = problem_.taps;
     // Taps of a group reuse the rows while they are cached, as long as their sums fit there too.
-    const int64_t group = std::clamp<int64_t>(kGroupElements / matrix_, 1, 9);
+    // With few rows, it takes more taps to make a task worth its while.
+    const int64_t most = 9 * CeilDiv(kBlockRows, std::max<int64_t>(problem_.y_rows, 1));
+    const int64_t group = std::clamp<int64_t>(kGroupElements / matrix_, 1, most);
     const int64_t groups = CeilDiv(taps, group);
     // Enough tasks for a large machine, but partial sums no larger than x and y together.
     const int64_t affordable = problem_.y_rows * (x_pitch_ + y_pitch_) / (taps * matrix_);
@@ -98,7 +100,7 @@ class WeightGradient {
     for (int64_t top = begin; top < end; top += kBlockRows) {
       const T* y = static_cast<const T*>(problem_.y) + member[kY] + top * problem_.y_channels;
       const int32_t* table = problem_.table + member[kTable] + top * problem_.taps + first_tap;
-      if (IsPadding(problem_, table - first_tap, std::min(kBlockRows, end - top))) continue;
+      if (IsPadding(problem_, table, std::min(kBlockRows, end - top), taps)) continue;
       for (int64_t tap = 0; tap < taps; ++tap) {
         auto pairs = GatherPairs(problem_, table + tap, std::min(kBlockRows, end - top), room);
         for (int64_t chunks = CeilDiv(pairs.size(), kMostSteps); chunks > 0; --chunks) {
