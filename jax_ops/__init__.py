@@ -6,7 +6,7 @@ from jax_ops._ffi import export_checks
 from jax_ops._group_norm import group_norm_silu
 from jax_ops._lsq import lsq, lsq_quantize
 from jax_ops._lsq_grid import lsq_init
-from jax_ops._prroi import prroi_pool
+from jax_ops._prroi import prroi_pool, prroi_pool_pyramid
 from jax_ops._resblock import resblock
 from jax_ops._resblock_params import resblock_params_from_torch
 from jax_ops._version import __version__ as __version__
@@ -27,6 +27,7 @@ __all__ = [
     "octree_conv",
     "octree_deconv",
     "prroi_pool",
+    "prroi_pool_pyramid",
     "resblock",
     "resblock_params_from_torch",
     "sparse_conv",

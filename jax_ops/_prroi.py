@@ -1,31 +1,19 @@
 """Precise RoI pooling (Jiang et al., 2018): exact means of the bilinear map over bins."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks, Implementation, wide_dtype
-from jax_ops._xla_tricks import straight_through
+from jax_ops import _ffi, _prroi_plain
+from jax_ops._checks import AnyArray, ArrayOrList, Checks, Implementation, is_sequence, wide_dtype
+from jax_ops._prroi_plain import Options
 
 Layout = Literal["NHWC", "NCHW"]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Options(_ffi.Options):
-    output_size: tuple[int, ...]
-    spatial_scale: float
-    channels_first: bool
-    images_shape: tuple[int, ...] = ()  # Of the kernels' x, which the backward one does not get.
-
-    def attributes(self) -> dict[str, int | float]:
-        return {"spatial_scale": self.spatial_scale, "channels_first": self.channels_first}
 
 
 def prroi_pool(
@@ -36,6 +24,7 @@ def prroi_pool(
     *,
     layout: Layout = "NHWC",
     implementation: Implementation = "auto",
+    aligned: bool = False,
 ) -> jax.Array:
     """Averages a feature map over the bins of each box. Differentiable in the map and the boxes.
 
@@ -49,6 +38,8 @@ def prroi_pool(
             x = j, and the map is zero outside the image.
         layout: "NHWC" or "NCHW", for `x` and the result.
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        aligned: Whether to subtract 0.5 from the scaled coordinates, as RoIAlign does in
+            torchvision and mmcv. Pixel (i, j) then covers the square from (i, j) to (i + 1, j + 1).
 
     Returns:
         `(*rois.shape[:-1], ph, pw, C)`, or `(*rois.shape[:-1], C, ph, pw)`, in the dtype of `x`.
@@ -60,35 +51,156 @@ def prroi_pool(
     """
     check = Checks("prroi_pool")
     x, rois = check.floats("x", x), check.reals("rois", rois)
+    spatial_scales = (check.positive("spatial_scale", spatial_scale),)
+    options = _parse(
+        check, "x", x, rois, output_size, spatial_scales, aligned, layout, implementation
+    )
+    # One map is a pyramid whose boxes are all on level 0.
+    levels = np.zeros((), np.float32) if options.aligned else None
+    return _run([x], rois, levels, options)
+
+
+def prroi_pool_pyramid(
+    maps: Sequence[ArrayLike],
+    rois: ArrayOrList,
+    output_size: int | Sequence[int],
+    spatial_scales: Sequence[float],
+    *,
+    finest_scale: float = 56,
+    levels: ArrayOrList | None = None,
+    aligned: bool = False,
+    layout: Layout = "NHWC",
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Pools each box from one map of a feature pyramid. Differentiable in the maps and the boxes.
+
+    Args:
+        maps: A list of feature maps, finest first, each like `prroi_pool`'s `x`. They have the
+            same images, channels and dtype.
+        rois: In any of `prroi_pool`'s forms.
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scales: For each map, a static factor from the boxes' units to its pixels.
+        finest_scale: A box's level is `floor(log2(sqrt(area) / finest_scale + 1e-6))`, clipped to
+            the maps, as in mmdetection. So a box with a side below twice this goes to `maps[0]`.
+        levels: Integers of shape `rois.shape[:-1]` that choose the maps instead. A negative one
+            gives zeros, and one past the last map NaN.
+        aligned: Whether to subtract 0.5 from the scaled coordinates.
+        layout: "NHWC" or "NCHW", for the maps and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Returns:
+        What `prroi_pool` gives for each box on its map, in the order of `rois`.
+
+    Examples:
+        >>> maps = [jnp.full((64, 64, 1), 1.0), jnp.full((32, 32, 1), 2.0)]
+        >>> boxes = [[8, 8, 200, 200], [8, 8, 72, 72]]
+        >>> jax_ops.prroi_pool_pyramid(maps, boxes, 1, (1 / 4, 1 / 8)).ravel().round(3).tolist()
+        [2.0, 1.0]
+    """
+    check = Checks("prroi_pool_pyramid")
+    if not isinstance(maps, Sequence):
+        check.refuse("maps", "be a list or tuple of arrays", type(maps).__name__, TypeError)
+    if not maps:
+        check.refuse("maps", "hold at least one map", repr(maps))
+    arrays = [check.floats(f"maps[{level}]", x) for level, x in enumerate(maps)]
+    rois, scales = check.reals("rois", rois), parse_scales(check, spatial_scales)
+    if len(scales) != len(maps):
+        check.refuse("spatial_scales", f"have one entry for each of {len(maps)} maps", scales)
+    options = _parse(
+        check, "maps[0]", arrays[0], rois, output_size, scales, aligned, layout, implementation
+    )
+    _check_alike(check, arrays, layout)
+    finest_scale = check.positive("finest_scale", finest_scale)
+    if levels is None:
+        return _run(arrays, rois, _levels_by_size(rois, finest_scale, len(maps)), options)
+    levels = check.array("levels", levels)
+    if levels.size and not jnp.issubdtype(levels.dtype, jnp.integer):
+        check.refuse("levels", "have an integer dtype", levels.dtype, TypeError)
+    check.shape("levels", levels, *rois.shape[:-1], why=f"for rois {rois.shape}")
+    return _run(arrays, rois, levels.astype(np.float32), options)
+
+
+def parse_scales(check: Checks, spatial_scales: Any) -> tuple[float, ...]:
+    if not is_sequence(spatial_scales):
+        check.refuse("spatial_scales", "be a sequence of numbers", repr(spatial_scales), TypeError)
+    return tuple(check.positive("spatial_scales", scale) for scale in spatial_scales)
+
+
+def _parse(
+    check: Checks,
+    name: str,
+    x: AnyArray,
+    rois: AnyArray,
+    output_size: Any,
+    spatial_scales: tuple[float, ...],
+    aligned: bool,
+    layout: Layout,
+    implementation: Implementation,
+) -> Options:
+    """`name` is what the caller calls `x`."""
     layout = check.choice("layout", layout, get_args(Layout))
     if x.ndim not in (3, 4):
-        check.refuse("x", f"have the axes {layout}, or {layout[1:]} for one image", x.shape)
+        check.refuse(name, f"have the axes {layout}, or {layout[1:]} for one image", x.shape)
     if x.ndim == 3:
-        check.shape("rois", rois, "R", 4, why=f"for the one image x {x.shape}")
+        check.shape("rois", rois, "R", 4, why=f"for the one image {name} {x.shape}")
     elif rois.ndim == 2 and rois.shape[1] == 5:
         if rois.dtype in (jnp.bfloat16, jnp.float16):
             expected = "be float32 or wider when it holds image indices"
             check.refuse("rois", expected, rois.dtype, TypeError)
     else:
-        check.shape("rois", rois, x.shape[0], "R", 4, why=f"or (R, 5) for the images x {x.shape}")
-    options = _Options(
+        why = f"or (R, 5) for the images {name} {x.shape}"
+        check.shape("rois", rois, x.shape[0], "R", 4, why=why)
+    options = Options(
         check.implementation(implementation),
         check.integers("output_size", output_size, 2, 1),
-        check.positive("spatial_scale", spatial_scale),
+        spatial_scales,
         layout == "NCHW",
+        check.flag("aligned", aligned),
     )
     channels = x.shape[-3 if options.channels_first else -1]
     check.addressable("the result", (*rois.shape[:-1], *options.output_size, channels), x.dtype)
-    return (_by_image if rois.ndim == 3 else _all_boxes)(x, rois, options=options)
+    return options
 
 
-def _prroi_pool(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
+def _check_alike(check: Checks, maps: Sequence[AnyArray], layout: str) -> None:
+    finest = maps[0]
+    axes = layout[-finest.ndim :]
+    shape = [axis if axis in "HW" else n for axis, n in zip(axes, finest.shape, strict=True)]
+    for level, x in enumerate(maps):
+        check.shape(f"maps[{level}]", x, *shape, why=f"like maps[0] {finest.shape}")
+        if x.dtype != finest.dtype:
+            expected = f"have the dtype of maps[0], {finest.dtype}"
+            check.refuse(f"maps[{level}]", expected, x.dtype, TypeError)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _levels_by_size(rois: jax.Array, finest_scale: float, count: int) -> jax.Array:
+    """By comparisons, so that a box with no area, or with NaN, has a level too."""
+    edges = jax.lax.stop_gradient(rois).astype(wide_dtype(rois.dtype))
+    areas = (edges[..., -2] - edges[..., -4]) * (edges[..., -1] - edges[..., -3])
+    levels = jnp.zeros_like(areas)
+    for level in range(1, count):
+        levels = jnp.where(areas >= ((2**level - 1e-6) * finest_scale) ** 2, level, levels)
+    return levels
+
+
+def _run(maps: Sequence[AnyArray], rois: AnyArray, levels: Any, options: Options) -> jax.Array:
+    return (_by_image if rois.ndim == 3 else _all_boxes)(*maps, rois, levels, options=options)
+
+
+def _prroi_pool(*arguments: Any) -> jax.Array:
+    *maps, rois, levels, options = arguments
+    rois = rois.astype(np.promote_types(wide_dtype(maps[0].dtype), wide_dtype(rois.dtype)))
     # Every form becomes stacks of images, each with a list of boxes. A row of 4 is on image 0.
     if rois.shape[-1] == 4:
-        x = jnp.expand_dims(x, -4)
-    rois = rois.astype(np.promote_types(wide_dtype(x.dtype), wide_dtype(rois.dtype)))
-    options = dataclasses.replace(options, images_shape=x.shape)
-    return (_plain if options.implementation == "xla" else _native)(x, rois, options)
+        maps = [jnp.expand_dims(x, -4) for x in maps]
+    if levels is not None:
+        column = jnp.broadcast_to(levels.astype(rois.dtype), rois.shape[:-1])[..., None]
+        no_image = [jnp.zeros_like(column)] if rois.shape[-1] == 4 else []
+        rois = jnp.concatenate([column, *no_image, rois], -1)
+    shapes = tuple(x.shape for x in maps)
+    options = dataclasses.replace(options, has_levels=levels is not None, map_shapes=shapes)
+    return (_prroi_plain.pool if options.implementation == "xla" else _native)(maps, rois, options)
 
 
 # Only boxes that come with their image can be sharded as the images are.
@@ -96,170 +208,73 @@ _by_image = _ffi.jit_op(keeps_sharding_of="the batch")(_prroi_pool)
 _all_boxes = _ffi.jit_op(keeps_sharding_of="no axes")(_prroi_pool)
 
 
-# The plain-JAX definition. csrc/prroi/geometry.h has the same formulas.
-
-_LONGEST_SUM = 2048  # A longer axis is summed in pieces.
-_PIECE = 128
-
-
-def _weights_and_slopes(
-    low: jax.Array, high: jax.Array, bins: int, size: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each pixel's weight in each bin, and its derivatives by both edges; each (R, bins, size)."""
-    low, high = low[:, None, None], high[:, None, None]
-    places = np.linspace(0, 1, bins + 1, dtype=low.dtype)[None, :, None]
-    pixels = np.arange(-1, size + 1, dtype=low.dtype)[None, None, :]
-    # Relative to each pixel. Going by way of a nearby one keeps a tiny box's digits.
-    anchor = jnp.round(jnp.clip(low, 0, size))
-    from_anchor = (low - anchor) * (1 - places) + (high - anchor) * places
-    edges = from_anchor - (pixels - anchor)
-    starts, stops, width = edges[:, :-1], edges[:, 1:], (high - low) / bins
-
-    # The part of each bin between two neighbouring pixels, where the map is linear.
-    start = starts[..., :-1]
-    length = jnp.clip(jnp.minimum(stops[..., :-1], -starts[..., 1:]), 0, jnp.minimum(width, 1))
-    # For second derivatives each edge moves in one cell only, even if it lies on a pixel.
-    moving = jnp.where(jnp.floor(from_anchor) == pixels - anchor, edges, 0)[..., :-1]
-    length = straight_through(length, slope_of=moving[:, 1:] - moving[:, :-1])
-    share = length / width
-    centre = straight_through(jnp.clip(start, 0, 1), slope_of=moving[:, :-1]) + length / 2
-    weights = (share * centre)[..., :-1] + (share * (1 - centre))[..., 1:]
-
-    # Moving an edge moves each point of the box in proportion, along the map's slope there.
-    within_bin = jnp.minimum(jnp.maximum(-start, 0) + length / 2, width)
-    within_bin = straight_through(within_bin, slope_of=moving[:, :-1] - start + length / 2) / width
-    place = places[:, :-1] + within_bin / bins
-    narrow = [-jnp.diff(share * moved) for moved in (1 - place, place)]
-    # Leibniz's rule cancels in narrow bins, as the form above does in wide ones.
-    tent = jnp.maximum(1 - jnp.abs(edges[..., 1:-1]), 0)
-    tent = straight_through(tent, slope_of=-jnp.diff(moving))
-    by_start, by_stop = (weights - tent[:, :-1]) / width, (tent[:, 1:] - weights) / width
-    wide = [by_start * moved[:, :-1] + by_stop * moved[:, 1:] for moved in (1 - places, places)]
-    return (
-        weights,
-        jnp.where(width < 1, narrow[0], wide[0]),
-        jnp.where(width < 1, narrow[1], wide[1]),
-    )
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _weights(low: jax.Array, high: jax.Array, bins: int, size: int) -> jax.Array:
-    return _weights_and_slopes(low, high, bins, size)[0]
-
-
-@_weights.defjvp
-def _weights_jvp(bins: int, size: int, edges: Any, moves: Any) -> tuple[jax.Array, jax.Array]:
-    low, high = edges
-    _, by_low, by_high = _weights_and_slopes(low, high, bins, size)
-    change = by_low * moves[0][:, None, None] + by_high * moves[1][:, None, None]
-    return _weights(low, high, bins, size), change
-
-
-def _sum_over(letter: str, subscripts: str, *operands: jax.Array) -> jax.Array:
-    """An einsum. It takes a very long axis in pieces, since a float32 sum of like terms drifts."""
-    axes = [names.index(letter) for names in subscripts.partition("->")[0].split(",")]
-    length = operands[0].shape[axes[0]]
-    if length <= _LONGEST_SUM:
-        return jnp.einsum(subscripts, *operands, precision="highest")
-    count = -(-length // _PIECE)
-
-    def in_pieces(array: jax.Array, axis: int) -> jax.Array:
-        margins = [(0, (count * _PIECE - length) * (other == axis)) for other in range(array.ndim)]
-        cut = (*array.shape[:axis], count, _PIECE, *array.shape[axis + 1 :])
-        return jnp.moveaxis(jnp.pad(array, margins).reshape(cut), axis, 0)
-
-    def add_piece(sums: Any, pieces: Any) -> tuple[Any, None]:
-        """Kahan's summation, which carries what each addition has rounded away."""
-        total, excess = sums
-        term = jnp.einsum(subscripts, *pieces, precision="highest") - excess
-        grown = total + term
-        return (grown, jnp.where(jnp.isfinite(grown), (grown - total) - term, 0)), None
-
-    pieces = list(map(in_pieces, operands, axes))
-    zeros = jnp.zeros_like(jnp.einsum(subscripts, *(piece[0] for piece in pieces)))
-    return jax.lax.scan(add_piece, (zeros, zeros), pieces)[0][0]
-
-
-def _plain(x: jax.Array, rois: jax.Array, options: _Options) -> jax.Array:
-    if rois.ndim == 3:
-        return jax.vmap(lambda images, boxes: _plain(images, boxes, options))(x, rois)
-    axes = "nchw" if options.channels_first else "nhwc"
-    images, height, width = (x.shape[axes.index(axis)] for axis in "nhw")
-    Checks("prroi_pool").static("a stack of maps", (images, height, width))
-    index = jnp.trunc(rois[:, 0]) if rois.shape[1] == 5 else jnp.zeros_like(rois[:, 0])
-    boxes = rois[:, -4:] * options.spatial_scale
-    valid = (index < images) & jnp.isfinite(boxes).all(1)
-    invalid = ~valid & ~(index < 0)
-    bins = np.array([options.output_size[::-1]], boxes.dtype)
-    has_area = ((boxes[:, 2:] - boxes[:, :2]) / bins > 0).all(1)
-    regular = valid & (index >= 0) & has_area
-
-    x1, y1, x2, y2 = jnp.where(regular[:, None], boxes, np.array([[0, 0, 1, 1]], boxes.dtype)).T
-    wide = wide_dtype(x.dtype)
-    down = _weights(y1, y2, options.output_size[0], height).astype(wide)
-    across = _weights(x1, x2, options.output_size[1], width).astype(wide)
-    on_image = index[:, None] == np.arange(images, dtype=index.dtype)[None]
-    down = jnp.where(on_image[:, None, :, None], down[:, :, None, :], 0)
-    out = "rcpq" if options.channels_first else "rpqc"
-    if width <= max(height, _LONGEST_SUM):
-        rows = _sum_over("h", f"rpnh,{axes}->rpwc", down, x.astype(wide))
-        pooled = _sum_over("w", f"rqw,rpwc->{out}", across, rows)
-    else:  # The long axis goes first, or the gradient of `down` would sum over it in one piece.
-        columns = _sum_over("w", f"rqw,{axes}->rqnhc", across, x.astype(wide))
-        pooled = _sum_over("h", f"rpnh,rqnhc->{out}", down, columns)
-
-    # Through the coordinates, so that their gradients are NaN too.
-    poison = jnp.where(invalid[:, None], boxes, 0).sum(1) * jnp.where(invalid, jnp.nan, 0)
-    each_box = np.s_[:, None, None, None]
-    return jnp.where(regular[each_box], pooled, poison.astype(wide)[each_box]).astype(x.dtype)
-
-
-def _plain_backward(rois: jax.Array, dy: jax.Array, options: _Options) -> tuple[jax.Array]:
-    x = jnp.zeros_like(dy, shape=options.images_shape)
-    return jax.vjp(lambda x: _plain(x, rois, options), x)[1](dy)
-
-
-def _plain_box_backward(
-    x: jax.Array, rois: jax.Array, dy: jax.Array, options: _Options
-) -> tuple[jax.Array]:
-    return jax.vjp(lambda rois: _plain(x, rois, options), rois)[1](dy)
-
-
 # The kernels: separate calls, so that XLA drops a gradient that nobody uses.
+# Each map is an operand of its own.
 
 
-def _pooled_type(x: Any, rois: Any, options: _Options) -> list[tuple[tuple[int, ...], Any]]:
+def _twin_forward(*arguments: Any) -> tuple[jax.Array]:
+    *maps, rois, options = arguments
+    return (_prroi_plain.pool(maps, rois, options),)
+
+
+def _twin_backward(rois: jax.Array, dy: jax.Array, options: Options) -> tuple[jax.Array, ...]:
+    maps = tuple(jnp.zeros_like(dy, shape=shape) for shape in options.map_shapes)
+    return jax.vjp(lambda maps: _prroi_plain.pool(maps, rois, options), maps)[1](dy)[0]
+
+
+def _twin_box_backward(*arguments: Any) -> tuple[jax.Array]:
+    *maps, rois, dy, options = arguments
+    return jax.vjp(lambda rois: _prroi_plain.pool(maps, rois, options), rois)[1](dy)
+
+
+def _pooled_type(*arguments: Any) -> list[tuple[tuple[int, ...], Any]]:
+    x, *_, rois, options = arguments
     if options.channels_first:
         return [((*rois.shape[:-1], x.shape[-3], *options.output_size), x.dtype)]
     return [((*rois.shape[:-1], *options.output_size, x.shape[-1]), x.dtype)]
 
 
-_forward = _ffi.Kernel(
-    "prroi_forward", twin=lambda *arguments: (_plain(*arguments),), results=_pooled_type
-)
-_backward = _ffi.Kernel(
-    "prroi_backward",
-    twin=_plain_backward,
-    results=lambda rois, dy, options: [(options.images_shape, dy.dtype)],
-)
-_box_backward = _ffi.Kernel(
-    "prroi_box_backward",
-    twin=_plain_box_backward,
-    results=lambda x, rois, *_: [(rois.shape, rois.dtype)],
-)
+def _box_gradient_type(*arguments: Any) -> list[tuple[tuple[int, ...], Any]]:
+    *_, rois, _, _ = arguments
+    return [(rois.shape, rois.dtype)]
+
+
+class _Kernels(NamedTuple):
+    forward: _ffi.Kernel
+    backward: _ffi.Kernel
+    box_backward: _ffi.Kernel
+
+
+def _declare(prefix: str) -> _Kernels:
+    return _Kernels(
+        _ffi.Kernel(f"{prefix}_forward", twin=_twin_forward, results=_pooled_type),
+        _ffi.Kernel(
+            f"{prefix}_backward",
+            twin=_twin_backward,
+            results=lambda rois, dy, options: [(shape, dy.dtype) for shape in options.map_shapes],
+        ),
+        _ffi.Kernel(f"{prefix}_box_backward", twin=_twin_box_backward, results=_box_gradient_type),
+    )
+
+
+# By whether the boxes have levels.
+_KERNELS = {False: _declare("prroi"), True: _declare("prroi_pyramid")}
 
 
 def _native_forward(
-    x: jax.Array, rois: jax.Array, options: _Options
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return _forward(x, rois, options=options, split=rois.ndim - 2)[0], (x, rois)
+    maps: list[jax.Array], rois: jax.Array, options: Options
+) -> tuple[jax.Array, Any]:
+    kernels = _KERNELS[options.has_levels]
+    return kernels.forward(*maps, rois, options=options, split=rois.ndim - 2)[0], (maps, rois)
 
 
-def _native_backward(options: _Options, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, rois = saved
-    (dx,) = _backward(rois, dy, options=options, split=rois.ndim - 2)
-    (drois,) = _box_backward(x, rois, dy, options=options, split=rois.ndim - 2)
-    return dx, drois
+def _native_backward(
+    options: Options, saved: Any, dy: jax.Array
+) -> tuple[list[jax.Array], jax.Array]:
+    (maps, rois), kernels = saved, _KERNELS[options.has_levels]
+    dmaps = kernels.backward(rois, dy, options=options, split=rois.ndim - 2)
+    (drois,) = kernels.box_backward(*maps, rois, dy, options=options, split=rois.ndim - 2)
+    return list(dmaps), drois
 
 
 _native = _ffi.differentiable(_native_forward, _native_backward)

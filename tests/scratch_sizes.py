@@ -76,6 +76,13 @@ def _programs(rng):
         block,
         [(size(64), size(300), size(300), channels), (channels,), (3, 3, channels, channels)],
     )
+    images, down, across = size(32), size(100), size(100)
+    yield (
+        lambda fine, coarse, boxes: jax_ops.prroi_pool_pyramid(
+            [fine, coarse], boxes.astype(np.float32), bins, (1, 0.5)
+        ),
+        [(images, 2 * down, 2 * across, width), (images, down, across, width), (size(2000), 5)],
+    )
 
 
 def record():

@@ -115,6 +115,14 @@ def programs():
             values(4, 3, 5, 6),
             np.column_stack([np.float32([3, 0, 1, 0]), boxes[:, 0]]),
         ),
+        "prroi_pool_pyramid": (
+            lambda fine, coarse, boxes: jax_ops.prroi_pool_pyramid(
+                [fine, coarse], boxes, 2, (0.5, 0.25), finest_scale=2, aligned=True
+            ),
+            values(4, 5, 6, 3),
+            values(4, 3, 3, 3, seed=2),
+            boxes,
+        ),
         "group_norm_silu": (
             lambda x, scale, shift: jax_ops.group_norm_silu(
                 x, scale, -scale, num_groups=2, shift=shift

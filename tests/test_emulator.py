@@ -42,7 +42,7 @@ PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
 
 
 def run_emulated(seed, markers, names, module="_emulator", **environment):
-    files = (f"tests/test_{op}.py" for op in (*OPS, "ordered_sum"))
+    files = (f"tests/test_{op}.py" for op in (*OPS, "ordered_sum", "prroi_pyramid"))
     environment |= {"JAX_OPS_EMULATE": module, "JAX_OPS_EMULATOR_SEED": str(seed)}
     run_pytest("-s", *files, "-m", markers, "-k", names, **environment)
 

@@ -16,13 +16,13 @@ import test_octree
 import test_octree_conv
 import test_octree_growth
 import test_octree_toolkit
-import test_prroi
 import test_resblock
 import test_sparse_conv
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import prroi_cases
 from jax_ops import build_octree
 from jax_ops.octree import Capacity, plan_capacity
 
@@ -75,7 +75,7 @@ def group_norm_cases(draw):
 
 
 prroi_cases = st.builds(
-    test_prroi.make_case,
+    prroi_cases.make_case,
     form=st.sampled_from(["indexed", "per-image", "single"]),
     shape=st.tuples(sizes(3, 1), sizes(14), sizes(14), sizes(90)),
     boxes=sizes(6),

@@ -1,15 +1,14 @@
 import functools
-import math
 import pathlib
-from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from contract import Case, Contract
+from contract import Contract
 from jax_ops import prroi_pool
+from prroi_cases import make_case, make_pyramid, reference
 from sharding import Layout
 from support import (
     WIDE_LOAD,
@@ -22,94 +21,9 @@ from support import (
     normal,
     recorded,
     value_and_vjp,
-    wide,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-KERNELS = "prroi_forward", "prroi_backward", "prroi_box_backward"
-
-
-@functools.cache
-def exact_weights(low, high, bins, size):
-    """Weights and their derivatives by both edges, from the tent's integral in rational numbers."""
-
-    def tent(t):
-        return max(1 - abs(t), 0)
-
-    def integral(t):
-        return Fraction(tent(t) ** 2, 2) if t < 0 else 1 - Fraction(tent(t) ** 2, 2)
-
-    tables, width = np.zeros((3, bins, size)), (high - low) / bins
-    for p in range(bins):
-        u, v = low + p * width, low + (p + 1) * width
-        for j in range(max(math.floor(u), 0), min(math.ceil(v) + 1, size)):
-            w = (integral(v - j) - integral(u - j)) / width
-            by_u, by_v = (w - tent(u - j)) / width, (tent(v - j) - w) / width
-            by_high = (by_u * p + by_v * (p + 1)) / bins
-            tables[:, p, j] = w, by_u + by_v - by_high, by_high
-    return tables
-
-
-def reference(x, rois, output_size, spatial_scale=1.0, layout="NHWC"):
-    to_last = (lambda a: np.moveaxis(a, -3, -1)) if layout == "NCHW" else (lambda a: a)
-    to_layout = (lambda a: np.moveaxis(a, -1, -3)) if layout == "NCHW" else (lambda a: a)
-    images = to_last(f64(x))[None] if x.ndim == 3 else to_last(f64(x))
-    boxes = {}
-    for place in np.ndindex(rois.shape[:-1]):
-        row = f64(rois[place])
-        image = int(row[0]) if len(row) == 5 else place[0] * (rois.ndim == 3)
-        x1, y1, x2, y2 = (Fraction(value) * Fraction(spatial_scale) for value in row[-4:])
-        if image >= 0 and x2 > x1 and y2 > y1:
-            down = exact_weights(y1, y2, output_size[0], images.shape[1])
-            boxes[place] = image, down, exact_weights(x1, x2, output_size[1], images.shape[2])
-
-    def pool(image, down, across):
-        return np.einsum("ph,hwc,qw->pqc", down, images[image], across, optimize=True)
-
-    y = np.zeros((*rois.shape[:-1], *output_size, images.shape[3]))
-    for place, (image, down, across) in boxes.items():
-        y[place] = pool(image, down[0], across[0])
-
-    def vjp(dy):
-        dy, dx, drois = to_last(dy), np.zeros_like(images), np.zeros(rois.shape)
-        for place, (image, down, across) in boxes.items():
-            dx[image] += np.einsum("ph,pqc,qw->hwc", down[0], dy[place], across[0], optimize=True)
-            for column, (i, j) in zip(range(-4, 0), ((0, 1), (1, 0), (0, 2), (2, 0)), strict=True):
-                change = pool(image, down[i], across[j])
-                drois[place][column] = spatial_scale * np.vdot(change, dy[place])
-        return to_layout(dx).reshape(x.shape), drois
-
-    return to_layout(y), vjp
-
-
-def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout="NHWC"):
-    """`shape` is (N, H, W, C), whatever the layout."""
-    images, height, width, _ = shape
-    options = {"output_size": output_size, "spatial_scale": spatial_scale, "layout": layout}
-
-    def make(rng, dtype):
-        x = normal(rng, shape, dtype)
-        x = np.moveaxis(x, -1, 1) if layout == "NCHW" else x
-        lead = (images, boxes) if form == "per-image" else (boxes,)
-        extent = np.array([width + 1, height + 1])
-        corner = rng.uniform(-0.2, 0.7, (*lead, 2)) * extent
-        rois = np.concatenate([corner, corner + rng.uniform(0.1, 0.7, (*lead, 2)) * extent], -1)
-        rois /= spatial_scale
-        if form == "indexed":
-            rois = np.column_stack([(np.arange(boxes) + 1) % (images + 1) - 1, rois])
-        return x[0] if form == "single" else x, rois.astype(wide(dtype))
-
-    op, exact = (functools.partial(function, **options) for function in (prroi_pool, reference))
-
-    def free(x, rois, pooled):
-        """The images' number and size, the bins, and four columns of boxes in place of five."""
-        plane = (-3, -2) if layout == "NHWC" else (-2, -1)
-        return {(x, -4), (rois, -1), *((buffer, axis) for buffer in (x, pooled) for axis in plane)}
-
-    free_axes = dict(zip(KERNELS, (free(0, 1, 2), free(2, 0, 1), free(0, None, 2)), strict=True))
-    return Case(op, make, exact, (0, 1), KERNELS, int(form == "per-image"), free_axes=free_axes)
-
 
 PTX = [
     (r"(Pool|Spread)I\w*Lb1E", 8, [WIDE_LOAD, WIDE_STORE]),
@@ -121,6 +35,7 @@ class TestContract(Contract):
     cases = {
         "indexed": make_case("indexed", (2, 6, 7, 11), 5, spatial_scale=0.5),
         "per-image-nchw": make_case("per-image", (4, 5, 6, 3), 2, layout="NCHW"),
+        "pyramid": make_pyramid("per-image", (4, 8, 6, 3), 5),
     }
     edges = {
         **{
@@ -136,6 +51,10 @@ class TestContract(Contract):
                 "no-pixels": ("single", (1, 0, 4, 3), 2),
             }.items()
         },
+        "pyramid-nchw": make_pyramid("indexed", (2, 17, 24, 19), 30, 3, "NCHW", aligned=False),
+        "pyramid-of-four": make_pyramid("single", (1, 32, 24, 8), 30, 4),
+        "pyramid-with-an-empty-top": make_pyramid("single", (1, 3, 24, 2), 9, 3),
+        "pyramid-without-boxes": make_pyramid("indexed", (2, 4, 4, 3), 0),
         "no-images": make_case("per-image", (0, 4, 4, 3), 2),
         "one-pixel": make_case("single", (1, 1, 1, 5), 4),
     }
@@ -145,11 +64,18 @@ class TestContract(Contract):
             lambda rng, i, _: make_case("per-image", (i, 5, 6, 4), 2).make(rng, np.float32),
             "i,i->i",
             shared_gradients=0,
-        )
+        ),
+        "pyramid": Layout(
+            make_pyramid("per-image", (1, 8, 6, 4), 3).op,
+            lambda rng, i, _: make_pyramid("per-image", (i, 8, 6, 4), 3).make(rng, np.float32),
+            "i,i,i->i",
+            shared_gradients=0,
+        ),
     }
     larges = {
         "tracker": make_case("per-image", (30, 36, 36, 256), 16, (5, 5)),
         "detector": make_case("indexed", (2, 50, 84, 256), 512, (7, 7), layout="NCHW"),
+        "pyramid": make_pyramid("indexed", (2, 50, 84, 256), 256, 4),
     }
 
 

@@ -20,7 +20,7 @@ def test_the_properties_and_the_builder():
 
 
 def test_unusual_values_and_mismatched_buffers():
-    files = (f"tests/test_{op}.py" for op in OPS)
+    files = (f"tests/test_{op}.py" for op in (*OPS, "prroi_pyramid"))
     # The properties cover the contract's shapes and dtypes.
     chosen = f"{KERNELS_ONLY} and (mismatched or not TestContract) and not recorded"
     run_pytest("-s", *files, "-m", "numerics", "-k", chosen, **sanitized())

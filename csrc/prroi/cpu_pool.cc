@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "common/cpu/transpose.h"
-#include "common/registry.h"
 #include "prroi/cpu_tables.h"
 
 namespace jax_ops::prroi {
@@ -22,6 +21,15 @@ struct Map {
     return data + (origin + rows.first * row_stride + columns.first * pixel_stride);
   }
 };
+
+// Asks for some vectors of the pixel that is as far into the next bin as this one is into its own.
+// Neighbouring bins share about two pixels.
+template <int kVectors, typename S, typename A>
+JAX_OPS_INLINE void PrefetchNextBin(const Map<S>& map, const Span<A>& columns, const S* pixel) {
+  const int64_t ahead = (columns.count - 1) * map.pixel_stride * sizeof(S);
+  Unroll<kVectors * kLanes<A> * sizeof(S) / 64>(
+      [&](auto line) JAX_OPS_INLINE_LAMBDA { Prefetch(pixel, ahead + 64 * line); });
+}
 
 // Adds the weighted pixels of a tile, in some vectors of channels, to `total`.
 template <int kVectors, typename S, typename A>
@@ -43,8 +51,8 @@ JAX_OPS_INLINE void AddTile(const Map<S>& map, Span<A> rows, Span<A> columns, in
 }
 
 template <typename S, typename A>
-__attribute__((noinline)) void PoolLongBin(const Map<S> map, Span<A> rows, Span<A> columns,
-                                           S* out) {
+__attribute__((noinline)) void PoolLargeBin(const Map<S> map, Span<A> rows, Span<A> columns,
+                                            S* out) {
   const auto pool = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
     constexpr int kCount = vectors() * kLanes<A>;
     double totals[kCount] = {};
@@ -62,24 +70,37 @@ __attribute__((noinline)) void PoolLongBin(const Map<S> map, Span<A> rows, Span<
   ForChannelBlocks<A, 4>(0, map.channels, pool);
 }
 
+// So few pixels are summed in one float32 chain without drift.
+constexpr int64_t kSmallBin = 256;
+
+// Pools one row of a box's bins.
 template <typename S, typename A = Wide<S>>
-void PoolBox(const Map<S> map, const BoxTable<A>& table, const BoxFormat& format, S* out) {
-  for (const Span<A> rows : std::span(table.rows, format.bins_down)) {
-    for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
-      const auto pool = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
-        Vec<A> total[vectors()] = {};
-        AddTile<vectors()>(map, rows, columns, channel, lanes, total);
-        Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
-          Store(out + channel + v * kLanes<A>, total[v], lanes);
-        });
-      };
-      if (rows.IsLong() || columns.IsLong()) [[unlikely]] {
-        PoolLongBin(map, rows, columns, out);
-      } else {
-        ForChannelBlocks<A>(0, map.channels, pool);
+void PoolRow(const Map<S> map, const Span<A> rows, std::span<const Span<A>> bins, S* out) {
+  for (const Span<A> columns : bins) {
+    const auto pool = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
+      Vec<A> total[vectors()] = {};
+      for (int64_t y = 0; y < rows.count; ++y) {
+        const Vec<A> down = Splat(rows.weights[y].value);
+        const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
+        for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
+          PrefetchNextBin<vectors()>(map, columns, pixel);
+          const Vec<A> weight = down * Splat(columns.weights[x].value);
+          Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+            total[v] = Fma(weight, Load(pixel + v * kLanes<A>, lanes), total[v]);
+          });
+        }
       }
-      out += map.pixel_stride;
+      Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+        Prefetch(out + channel + v * kLanes<A>, map.pixel_stride * sizeof(S));
+        Store(out + channel + v * kLanes<A>, total[v], lanes);
+      });
+    };
+    if (rows.count * columns.count > kSmallBin) [[unlikely]] {
+      PoolLargeBin(map, rows, columns, out);
+    } else {
+      ForChannelBlocks<A>(0, map.channels, pool);
     }
+    out += map.pixel_stride;
   }
 }
 
@@ -91,12 +112,14 @@ JAX_OPS_INLINE void DifferentiateTile(const Map<S>& map, Span<A> rows, Span<A> c
   const auto add = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
     V cotangent[vectors()];
     Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
+      Prefetch(dy + channel + v * kLanes<A>, map.pixel_stride * sizeof(S));
       cotangent[v] = Load(dy + channel + v * kLanes<A>, lanes);
     });
     for (int64_t y = 0; y < rows.count; ++y) {
       V line = {}, by_left = {}, by_right = {};
       const S* pixel = map.Corner(rows, columns) + y * map.row_stride + channel;
       for (int64_t x = 0; x < columns.count; ++x, pixel += map.pixel_stride) {
+        PrefetchNextBin<vectors()>(map, columns, pixel);
         V halves[2];  // Two chains, for latency.
         Unroll<vectors()>([&](auto v) JAX_OPS_INLINE_LAMBDA {
           const V value = Load(pixel + v * kLanes<A>, lanes);
@@ -130,55 +153,70 @@ __attribute__((noinline)) void DifferentiateLongBin(const Map<S> map, Span<A> ro
   }
 }
 
-// The derivatives of the sum of dy times the output, by x1, y1, x2 and y2.
+using EdgeSums = std::array<double, 4>;
+
+// The derivatives of the sum of dy times one row of bins, by x1, y1, x2 and y2.
 template <typename S, typename A = Wide<S>>
-std::array<double, 4> DifferentiateBox(const Map<S> map, const BoxTable<A>& table,
-                                       const BoxFormat& format, const S* dy) {
-  std::array<double, 4> totals = {};
-  for (const Span<A> rows : std::span(table.rows, format.bins_down)) {
-    Vec<A> sums[4] = {};
-    for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
-      if (rows.IsLong() || columns.IsLong()) [[unlikely]] {
-        DifferentiateLongBin(map, rows, columns, dy, totals);
-      } else {
-        DifferentiateTile(map, rows, columns, dy, sums);
-      }
-      dy += map.pixel_stride;
+EdgeSums DifferentiateRow(const Map<S> map, const Span<A> rows, std::span<const Span<A>> bins,
+                          const S* dy) {
+  EdgeSums totals = {};
+  Vec<A> sums[4] = {};
+  for (const Span<A> columns : bins) {
+    if (rows.IsLong() || columns.IsLong()) [[unlikely]] {
+      DifferentiateLongBin(map, rows, columns, dy, totals);
+    } else {
+      DifferentiateTile(map, rows, columns, dy, sums);
     }
-    for (int edge = 0; edge < 4; ++edge) totals[edge] += Sum(sums[edge]);
+    dy += map.pixel_stride;
   }
+  for (int edge = 0; edge < 4; ++edge) totals[edge] += Sum(sums[edge]);
   return totals;
 }
 
-// Shows each regular box its image, in parts of some channels each.
+// Shows each regular box its image.
 template <typename T>
 class Reader {
  public:
   using A = Wide<T>;
 
-  Reader(const Problem& problem, Workers& workers)
-      : tables(problem, workers),
-        part_channels(problem.channels_first || tables.all().size() < 16
+  Reader(const Problem& problem, bool with_slopes, Workers& workers)
+      : tables(problem, with_slopes, workers),
+        part_channels(problem.channels_first || tables.all().size() * problem.format.bins_down < 16
                           ? std::min<int64_t>(64, RoundUp(problem.channels, kLanes<A>))
                           : problem.channels),
         parts(problem.channels ? CeilDiv(problem.channels, part_channels) : 0),
         problem_(problem),
         workers_(workers) {}
 
-  // Calls visit(map, table, part) with the map in place.
+  // Calls visit(map, table, row, part) for each row of bins, with the map in place.
   void ChannelsLast(auto&& visit) {
-    const int64_t channels = problem_.channels, items = tables.regular().size() * parts;
-    if (items == 0) return;
-    const auto boxes = InReadingOrder();
-    workers_.ForRanges(items, tables.Cost(channels) / items, [&](int64_t begin, int64_t end, int) {
-      for (int64_t item = begin; item < end; ++item) {
-        const BoxTable<A>& table = *boxes[item / parts];
-        const int64_t part = item % parts;
-        visit(Map<T>{static_cast<const T*>(problem_.x), table.offsets[kX] + part * part_channels,
-                     problem_.width * channels, channels, ChannelsOf(part)},
-              table, part);
+    struct Row {
+      const BoxTable<A>* table;
+      int64_t bin;
+    };
+    // A bin below the map starts at its height.
+    const int64_t channels = problem_.channels, bands = problem_.height / kBandRows + 1;
+    if (tables.regular().size() * parts == 0) return;
+    const Bands<Row> rows((tables.regular().back()->image + 1) * bands, [&](auto add) {
+      for (const BoxTable<A>* table : tables.regular()) {
+        for (int64_t bin = 0; bin < problem_.format.bins_down; ++bin) {
+          add(table->image * bands + table->rows[bin].first / kBandRows, Row{table, bin});
+        }
       }
     });
+    const auto read = [&](int64_t begin, int64_t end, int) {
+      for (int64_t item = begin; item < end; ++item) {
+        const auto [table, bin] = rows.all()[item / parts];
+        const int64_t part = item % parts;
+        visit(Map<T>{static_cast<const T*>(problem_.x), table->offsets[kX] + part * part_channels,
+                     problem_.width * channels, channels, ChannelsOf(part)},
+              *table, bin, part);
+      }
+    };
+    // Long stretches, so that each thread has its own part of the map in its cache.
+    const int64_t items = rows.all().size() * parts;
+    const int64_t stretch = CeilDiv(items, kTasksOfWorker * workers_.count());
+    workers_.ForRanges(items, tables.Cost(channels) / items, read, stretch);
   }
 
   // Calls visit(map, table, part, bins) with a transposed slab, and room for one box's bins.
@@ -199,6 +237,8 @@ class Reader {
   const int64_t part_channels, parts;
 
  private:
+  static constexpr int64_t kTasksOfWorker = 16;
+
   using Boxes = std::span<const BoxTable<A>* const>;
 
   int64_t ChannelsOf(int64_t part) const {
@@ -253,12 +293,14 @@ class Reader {
       if (runs.empty() || own.first > runs.back().end + 32) runs.push_back(own);
       runs.back().end = own.end;
     }
-    // A few planes at a time, so that the prefetcher can follow them.
-    for (int64_t channel = 0; channel < ChannelsOf(part); channel += kLanes<A>) {
-      for (const auto [first, end] : runs) {
-        Transpose(image + channel * plane + first, plane,
-                  slab + (first - top * width) * part_channels + channel, part_channels,
-                  std::min<int64_t>(kLanes<A>, ChannelsOf(part) - channel), end - first);
+    // A few planes at a time, so that the prefetcher can follow them, and few enough pixels that
+    // their part of the slab stays in the cache until all its channels are written.
+    constexpr int64_t kPixels = 768;
+    for (const PixelRange run : runs) {
+      const int64_t step = CeilDiv(run.end - run.first, CeilDiv(run.end - run.first, kPixels));
+      for (int64_t first = run.first; first < run.end; first += step) {
+        Transpose(image + first, plane, slab + (first - top * width) * part_channels, part_channels,
+                  ChannelsOf(part), std::min(step, run.end - first));
       }
     }
     return {slab, -top * row_stride, row_stride, part_channels, ChannelsOf(part)};
@@ -268,27 +310,31 @@ class Reader {
   Workers& workers_;
 };
 
-void Forward(Call& call, Workers& workers) {
-  const Problem problem = Parse(call, Pass::kForward);
+void Forward(const Problem& problem, Workers& workers) {
   WithFloatType(problem.dtype, [&]<typename T>() {
     using A = Wide<T>;
-    Reader<T> reader(problem, workers);
+    Reader<T> reader(problem, false, workers);
     T* const pooled = static_cast<T*>(problem.pooled);
-    const int64_t bins = problem.bins();
+    const int64_t bins = problem.bins(), across = problem.format.bins_across;
     if (problem.channels_first) {
       reader.ChannelsFirst([&](const Map<A>& map, const BoxTable<A>& table, int64_t part, A* room) {
-        PoolBox(map, table, problem.format, room);
+        for (int64_t row = 0; row < problem.format.bins_down; ++row) {
+          PoolRow<A, A>(map, table.rows[row], {table.columns, size_t(across)},
+                        room + row * across * map.pixel_stride);
+        }
         T* out = pooled + table.offsets[kPooled] + part * reader.part_channels * bins;
         Transpose(room, map.pixel_stride, out, bins, bins, map.channels);
       });
     } else {
-      reader.ChannelsLast([&](const Map<T>& map, const BoxTable<A>& table, int64_t part) {
-        T* out = pooled + table.offsets[kPooled] + part * reader.part_channels;
-        PoolBox(map, table, problem.format, out);
-      });
+      reader.ChannelsLast(
+          [&](const Map<T>& map, const BoxTable<A>& table, int64_t row, int64_t part) {
+            T* out = pooled + table.offsets[kPooled] + part * reader.part_channels;
+            PoolRow<T, A>(map, table.rows[row], {table.columns, size_t(across)},
+                          out + row * across * map.pixel_stride);
+          });
     }
     for (const BoxTable<A>& table : reader.tables.all()) {
-      if (table.box.kind == Box::kRegular) continue;
+      if (table.box.kind == Box::kRegular || table.box.kind == Box::kElsewhere) continue;
       const Vec<A> fill = Splat<A>(table.box.kind == Box::kInvalid ? NAN : 0);
       T* out = pooled + table.offsets[kPooled];
       ForVectors<A>(bins * problem.channels,
@@ -297,42 +343,52 @@ void Forward(Call& call, Workers& workers) {
   });
 }
 
-void BoxBackward(Call& call, Workers& workers) {
-  const Problem problem = Parse(call, Pass::kBoxBackward);
+void BoxBackward(const Problem& problem, Workers& workers) {
   WithFloatType(problem.dtype, [&]<typename T>() {
     using A = Wide<T>;
-    Reader<T> reader(problem, workers);
+    Reader<T> reader(problem, true, workers);
     const auto boxes = reader.tables.all();
-    std::vector<std::array<double, 4>> partials(boxes.size() * reader.parts);
-    const auto partial = [&](const BoxTable<A>& table, int64_t part) -> auto& {
-      return partials[(&table - boxes.data()) * reader.parts + part];
+    const int64_t bins = problem.bins(), down = problem.format.bins_down,
+                  across = problem.format.bins_across;
+    // For each box, then each part, then each row of bins.
+    const int64_t count = reader.parts * down;
+    Scratch<EdgeSums> partials(boxes.size() * count);
+    const auto partials_of = [&](const BoxTable<A>& table) {
+      return partials.data() + (&table - boxes.data()) * count;
     };
     const T* const pooled = static_cast<const T*>(problem.pooled);
-    const int64_t bins = problem.bins();
     if (problem.channels_first) {
       reader.ChannelsFirst([&](const Map<A>& map, const BoxTable<A>& table, int64_t part, A* room) {
         const T* dy = pooled + table.offsets[kPooled] + part * reader.part_channels * bins;
         Transpose(dy, bins, room, map.pixel_stride, map.channels, bins);
-        partial(table, part) = DifferentiateBox<A>(map, table, problem.format, room);
+        for (int64_t row = 0; row < down; ++row) {
+          partials_of(table)[part * down + row] =
+              DifferentiateRow<A, A>(map, table.rows[row], {table.columns, size_t(across)},
+                                     room + row * across * map.pixel_stride);
+        }
       });
     } else {
-      reader.ChannelsLast([&](const Map<T>& map, const BoxTable<A>& table, int64_t part) {
-        const T* dy = pooled + table.offsets[kPooled] + part * reader.part_channels;
-        partial(table, part) = DifferentiateBox(map, table, problem.format, dy);
-      });
+      reader.ChannelsLast(
+          [&](const Map<T>& map, const BoxTable<A>& table, int64_t row, int64_t part) {
+            const T* dy = pooled + table.offsets[kPooled] + part * reader.part_channels;
+            partials_of(table)[part * down + row] =
+                DifferentiateRow<T, A>(map, table.rows[row], {table.columns, size_t(across)},
+                                       dy + row * across * map.pixel_stride);
+          });
     }
     for (const BoxTable<A>& table : boxes) {
       double sums[4] = {};
-      for (int64_t part = 0; part < reader.parts; ++part) {
-        for (int edge = 0; edge < 4; ++edge) sums[edge] += partial(table, part)[edge];
+      for (int64_t index = 0; index < count && table.box.kind == Box::kRegular; ++index) {
+        for (int edge = 0; edge < 4; ++edge) sums[edge] += partials_of(table)[index][edge];
       }
       problem.WriteBoxGradient(table.offsets[kBoxGradient], table.box.kind, sums);
     }
   });
 }
 
-const Registration<Workers> forward("prroi_forward", Forward);
-const Registration<Workers> box_backward("prroi_box_backward", BoxBackward);
+const BothForms<Workers, Pass::kForward, Forward> forward("prroi_forward", "prroi_pyramid_forward");
+const BothForms<Workers, Pass::kBoxBackward, BoxBackward> box_backward(
+    "prroi_box_backward", "prroi_pyramid_box_backward");
 
 }  // namespace
 }  // namespace jax_ops::prroi

@@ -1,10 +1,9 @@
-// PrRoI's gradient for the feature map. A task owns some rows of an image and visits that image's
+// PrRoI's gradient for the feature map. A task owns some bands of an image's rows and visits their
 // boxes in order, so each pixel leaves the cache once and no two threads add to it.
 #include <vector>
 
 #include "common/cpu/streaming.h"
 #include "common/cpu/transpose.h"
-#include "common/registry.h"
 #include "prroi/cpu_tables.h"
 
 namespace jax_ops::prroi {
@@ -21,12 +20,13 @@ struct Contributor {
 template <typename S, typename A>
 void SpreadBox(const BoxTable<A>& table, const BoxFormat& format, const S* dy, int64_t y, A* row,
                int64_t channels, Contributor<A>* contributors) {
+  const std::span<const Span<A>> all(table.rows, format.bins_down);
   int64_t count = 0;
-  for (int64_t bin = 0; bin < format.bins_down; ++bin) {
-    const Span<A>& rows = table.rows[bin];
-    if (y < rows.first || y >= rows.first + rows.count) continue;
-    contributors[count++] = {bin * format.bins_across * channels,
-                             rows.weights[y - rows.first].value};
+  auto rows = std::ranges::partition_point(all, [y](const Span<A>& bin) { return bin.end() <= y; });
+  for (; rows != all.end() && rows->first <= y; ++rows) {
+    if (y >= rows->end()) continue;  // Rounding can leave the edges of a tiny box out of order.
+    contributors[count++] = {(rows - all.begin()) * format.bins_across * channels,
+                             rows->weights[y - rows->first].value};
   }
   for (const Span<A> columns : std::span(table.columns, format.bins_across)) {
     const auto spread = [&](int64_t channel, auto vectors, auto lanes) JAX_OPS_INLINE_LAMBDA {
@@ -58,103 +58,126 @@ class Spreader {
   Spreader(const Problem& problem, Workers& workers)
       : problem_(problem),
         workers_(workers),
-        tables_(problem, workers),
+        tables_(problem, false, workers),
         images_(problem.members.size() * problem.format.images),
+        bands_(CeilDiv(problem.height, kBandRows)),
+        boxes_(images_ * bands_, [this](auto add) { ListBoxesByBand(add); }),
         cost_(tables_.Cost(problem.channels) + 0.2 * images_ * problem.image_size()),
+        stream_(kCanStream && OutgrowsCache(images_ * problem.image_size() * sizeof(T))),
         buffers_(workers),
         contributors_(workers) {}
 
   void ChannelsLast() {
     const int64_t height = problem_.height, width = problem_.width, channels = problem_.channels;
-    const int64_t pitch = RoundUp(channels, kLanes<A>), rows = images_ * height;
-    const bool stream = kCanStream && OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
-    const bool in_place = std::is_same_v<T, A> && pitch == channels && !stream;
-    const auto dy = [&](const BoxTable<A>& table) {
-      return static_cast<const T*>(problem_.pooled) + table.offsets[kPooled];
+    const int64_t pitch = RoundUp(channels, kLanes<A>), bands = images_ * bands_;
+    const bool in_place = std::is_same_v<T, A> && pitch == channels && !stream_;
+    const auto dy = [&](const BoxTable<A>* const& table) {
+      return static_cast<const T*>(problem_.pooled) + table->offsets[kPooled];
     };
-    workers_.ForRanges(rows, cost_ / rows, [&](int64_t begin, int64_t end, int worker) {
+    workers_.ForRanges(bands, cost_ / bands, [&](int64_t begin, int64_t end, int worker) {
       for (int64_t index = begin; index < end; ++index) {
+        const int64_t image = index / bands_, top = index % bands_ * kBandRows;
+        const int64_t pixels = std::min(kBandRows, height - top) * width;
         // A result is dense, so images follow each other through all members.
-        T* out = static_cast<T*>(problem_.x) + index * width * channels;
-        A* row = in_place ? reinterpret_cast<A*>(out) : buffers_.Reserve(worker, width * pitch);
-        SumRow(index / height, index % height, dy, row, channels, worker);
+        T* out = static_cast<T*>(problem_.x) + (image * height + top) * width * channels;
+        A* sums = in_place ? reinterpret_cast<A*>(out) : buffers_.Reserve(worker, pixels * pitch);
+        SumBand(image, top, dy, sums, channels, worker);
         if (in_place) continue;
         if (pitch == channels) {
-          WriteOut(row, out, width * channels, stream);
+          WriteOut(sums, out, pixels * channels, stream_);
         } else {
-          Unpad(row, pitch, out);
+          Unpad(sums, pixels, pitch, out);
         }
       }
     });
   }
 
-  // Sums a band of rows with some channels last, then transposes it.
+  // A task takes some channels of some rows. It sums with those channels last, and transposes.
   void ChannelsFirst() {
-    constexpr int64_t kPartChannels = 64, kBandPixels = 1024;
-    const int64_t height = problem_.height, width = problem_.width, channels = problem_.channels;
-    const int64_t bins = problem_.bins();
-    const auto boxes = tables_.all();
-    Scratch<A> transposed(boxes.size() * bins * channels);
-    // By part, then by box, then by bin: a task reads adjacent lines.
-    const auto place = [&](const BoxTable<A>& table, int64_t channel, int64_t count) {
-      return transposed.data() + (channel * boxes.size() + (&table - boxes.data()) * count) * bins;
-    };
-    const auto regular = tables_.regular();
-    workers_.ForRanges(regular.size(), 0.4 * bins * channels, [&](int64_t begin, int64_t end, int) {
-      for (const BoxTable<A>* table : regular.subspan(begin, end - begin)) {
-        const T* dy = static_cast<const T*>(problem_.pooled) + table->offsets[kPooled];
-        for (int64_t channel = 0; channel < channels; channel += kPartChannels) {
-          const int64_t count = std::min(kPartChannels, channels - channel);
-          Transpose(dy + channel * bins, bins, place(*table, channel, count), count, count, bins);
-        }
-      }
-    });
-
-    const int64_t bands = std::min(height, CeilDiv(height * width, kBandPixels));
+    const int64_t channels = problem_.channels, bins = problem_.bins();
     const int64_t parts = CeilDiv(channels, kPartChannels);
-    const bool stream = kCanStream && OutgrowsCache(images_ * problem_.image_size() * sizeof(T));
-    workers_.ForEach(images_ * parts * bands, cost_, [&](int64_t task, int worker) {
-      const int64_t image = task / (parts * bands), band = task % bands;
-      const int64_t channel = task / bands % parts * kPartChannels;
+    // Boxes that cross a cut are transposed on both sides, so there are few.
+    const int64_t pieces = std::min(bands_, CeilDiv(2 * workers_.count(), images_ * parts));
+    WorkerScratch<A> cotangents(workers_);
+    workers_.ForEach(images_ * parts * pieces, cost_, [&](int64_t task, int worker) {
+      const int64_t image = task / (parts * pieces), piece = task % pieces;
+      const int64_t channel = task / pieces % parts * kPartChannels;
       const int64_t count = std::min(kPartChannels, channels - channel);
-      const int64_t top = band * height / bands, rows = (band + 1) * height / bands - top;
-      const int64_t pitch = RoundUp(count, kLanes<A>);
-      A* buffer = buffers_.Reserve(worker, rows * width * (pitch + kLanes<A>));
-      const auto dy = [&](const BoxTable<A>& table) -> const A* {
-        return place(table, channel, count);
+      const PixelRange rows = {
+          piece * bands_ / pieces * kBandRows,
+          std::min((piece + 1) * bands_ / pieces * kBandRows, problem_.height)};
+      const auto boxes = tables_.OfImage(image);
+      A* transposed = cotangents.Reserve(worker, boxes.size() * bins * count);
+      const auto dy = [&](const BoxTable<A>* const& table) {
+        return transposed + (&table - boxes.data()) * bins * count;
       };
-      for (int64_t y = 0; y < rows; ++y) {
-        SumRow(image, top + y, dy, buffer + y * width * pitch, count, worker);
+      for (const BoxTable<A>* const& table : boxes) {
+        if (table->down.end <= rows.first || table->down.first >= rows.end) continue;
+        const T* own = static_cast<const T*>(problem_.pooled) + table->offsets[kPooled];
+        Transpose(own + channel * bins, bins, dy(table), count, count, bins);
       }
-      T* out = static_cast<T*>(problem_.x) + ((image * channels + channel) * height + top) * width;
-      // A few planes at a time, so that each leaves in one piece.
-      const int64_t pixels = rows * width;
-      A* planes = buffer + pixels * pitch;
-      for (int64_t first = 0; first < count; first += kLanes<A>) {
-        const int64_t few = std::min<int64_t>(kLanes<A>, count - first);
-        Transpose(buffer + first, pitch, planes, pixels, pixels, few);
-        for (int64_t plane = 0; plane < few; ++plane) {
-          WriteOut(planes + plane * pixels, out + (first + plane) * height * width, pixels, stream);
-        }
-      }
+      SumPlanes(image, rows, channel, count, dy, worker);
     });
   }
 
  private:
   using A = Wide<T>;
+  using Entry = const BoxTable<A>* const*;  // A box's place among the regular ones.
 
-  // Pixels of `row` are padded to whole vectors. dy(table) gives a box's bins, channels last.
-  void SumRow(int64_t image, int64_t y, const auto& dy, A* row, int64_t channels, int worker) {
-    std::fill_n(row, problem_.width * RoundUp(channels, kLanes<A>), A(0));
-    Contributor<A>* contributors = contributors_.Reserve(worker, problem_.format.bins_down);
-    for (const BoxTable<A>* table : tables_.OfImage(image)) {
-      if (y < table->down.first || y >= table->down.end) continue;
-      SpreadBox(*table, problem_.format, dy(*table), y, row, channels, contributors);
+  static constexpr int64_t kPartChannels = 64, kStretchPixels = 1024;
+
+  void ListBoxesByBand(auto add) const {
+    for (const BoxTable<A>* const& table : tables_.regular()) {
+      for (int64_t band = table->down.first / kBandRows; band * kBandRows < table->down.end;
+           ++band) {
+        add(table->image * bands_ + band, &table);
+      }
     }
   }
 
-  void Unpad(const A* row, int64_t pitch, T* out) const {
-    const int64_t channels = problem_.channels, size = problem_.width * channels;
+  // Pixels of `sums` are padded to whole vectors. dy(table) gives a box's bins, channels last.
+  void SumBand(int64_t image, int64_t top, const auto& dy, A* sums, int64_t channels, int worker) {
+    const int64_t bottom = std::min(top + kBandRows, problem_.height);
+    const int64_t row_size = problem_.width * RoundUp(channels, kLanes<A>);
+    std::fill_n(sums, (bottom - top) * row_size, A(0));
+    Contributor<A>* contributors = contributors_.Reserve(worker, problem_.format.bins_down);
+    for (const Entry entry : boxes_.Of(image * bands_ + top / kBandRows)) {
+      const BoxTable<A>& table = **entry;
+      for (int64_t y = std::max(top, table.down.first); y < std::min(bottom, table.down.end); ++y) {
+        SpreadBox(table, problem_.format, dy(*entry), y, sums + (y - top) * row_size, channels,
+                  contributors);
+      }
+    }
+  }
+
+  // Writes some rows of `count` planes, a stretch of bands at a time.
+  void SumPlanes(int64_t image, PixelRange rows, int64_t channel, int64_t count, const auto& dy,
+                 int worker) {
+    const int64_t width = problem_.width, plane_size = problem_.height * width;
+    const int64_t pitch = RoundUp(count, kLanes<A>);
+    const int64_t step = RoundUp(CeilDiv(kStretchPixels, width), kBandRows);
+    for (int64_t top = rows.first; top < rows.end; top += step) {
+      const int64_t height = std::min(step, rows.end - top), pixels = height * width;
+      A* sums = buffers_.Reserve(worker, pixels * (pitch + kLanes<A>));
+      for (int64_t y = 0; y < height; y += kBandRows) {
+        SumBand(image, top + y, dy, sums + y * width * pitch, count, worker);
+      }
+      T* out = static_cast<T*>(problem_.x) + (image * problem_.channels + channel) * plane_size +
+               top * width;
+      // A few planes at a time, so that each leaves in one piece.
+      A* planes = sums + pixels * pitch;
+      for (int64_t first = 0; first < count; first += kLanes<A>) {
+        const int64_t few = std::min<int64_t>(kLanes<A>, count - first);
+        Transpose(sums + first, pitch, planes, pixels, pixels, few);
+        for (int64_t plane = 0; plane < few; ++plane) {
+          WriteOut(planes + plane * pixels, out + (first + plane) * plane_size, pixels, stream_);
+        }
+      }
+    }
+  }
+
+  void Unpad(const A* row, int64_t pixels, int64_t pitch, T* out) const {
+    const int64_t channels = problem_.channels, size = pixels * channels;
     for (int64_t at = 0; at < size; at += channels, row += pitch) {
       // The next pixel overwrites the padding, so only the last few need partial stores.
       at + pitch <= size ? Convert(row, out + at, pitch) : Convert(row, out + at, channels);
@@ -164,14 +187,15 @@ class Spreader {
   const Problem& problem_;
   Workers& workers_;
   const Tables<A> tables_;
-  const int64_t images_;
+  const int64_t images_, bands_;  // The bands of one image.
+  const Bands<Entry> boxes_;
   const double cost_;
+  const bool stream_;
   WorkerScratch<A> buffers_;
   WorkerScratch<Contributor<A>> contributors_;
 };
 
-void Backward(Call& call, Workers& workers) {
-  const Problem problem = Parse(call, Pass::kBackward);
+void Backward(const Problem& problem, Workers& workers) {
   if (problem.members.size() * problem.format.images * problem.image_size() == 0) return;
   WithFloatType(problem.dtype, [&]<typename T>() {
     Spreader<T> spreader(problem, workers);
@@ -179,7 +203,8 @@ void Backward(Call& call, Workers& workers) {
   });
 }
 
-const Registration<Workers> backward("prroi_backward", Backward);
+const BothForms<Workers, Pass::kBackward, Backward> backward("prroi_backward",
+                                                             "prroi_pyramid_backward");
 
 }  // namespace
 }  // namespace jax_ops::prroi

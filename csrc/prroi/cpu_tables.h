@@ -19,6 +19,7 @@ struct Span {
   int64_t first, count;
   Weight<A>* weights;
 
+  int64_t end() const { return first + count; }
   bool IsLong() const { return count > kTileSide; }
   // One side of a tile: the pixels from the one at `start` on.
   Span Piece(int64_t start) const {
@@ -38,28 +39,30 @@ struct BoxTable {
 template <typename A>
 class Tables {
  public:
-  Tables(const Problem& problem, Workers& workers)
+  // Without `with_slopes`, the weights' derivatives are left out.
+  Tables(const Problem& problem, bool with_slopes, Workers& workers)
       : size_(problem.members.size() * problem.boxes),
         boxes_(size_),
         spans_(size_ * (problem.format.bins_down + problem.format.bins_across)),
         starts_(problem.members.size() * problem.format.images + 1) {
     const std::vector<int64_t> weight_starts = FindSpans(problem);
     weights_.Reserve(weight_starts.back());
-    const double cost = 12.0 * weight_starts.back() / std::max<int64_t>(size_, 1);
+    const double cost = 8.0 * weight_starts.back() / std::max<int64_t>(size_, 1);
     workers.ForRanges(size_, cost, [&](int64_t begin, int64_t end, int) {
       for (int64_t index = begin; index < end; ++index) {
         const BoxTable<A>& table = boxes_[index];
         if (table.box.kind != Box::kRegular) continue;
         Weight<A>* next = weights_.data() + weight_starts[index];
-        Weigh(table.box.y, {table.rows, size_t(problem.format.bins_down)}, next);
-        Weigh(table.box.x, {table.columns, size_t(problem.format.bins_across)}, next);
+        Weigh(table.box.y, {table.rows, size_t(problem.format.bins_down)}, with_slopes, next);
+        Weigh(table.box.x, {table.columns, size_t(problem.format.bins_across)}, with_slopes, next);
       }
     });
     SortByImage();
   }
 
   std::span<const BoxTable<A>> all() const { return {boxes_.data(), size_t(size_)}; }
-  // The regular boxes, by image and then in their given order.
+  // The regular boxes, by image and then from left to right, so that each finds cached what the
+  // one before it has touched.
   std::span<const BoxTable<A>* const> regular() const { return sorted_; }
   std::span<const BoxTable<A>* const> OfImage(int64_t image) const {
     return regular().subspan(starts_[image], starts_[image + 1] - starts_[image]);
@@ -110,12 +113,16 @@ class Tables {
     return total;
   }
 
-  static void Weigh(const Side& side, std::span<Span<A>> spans, Weight<A>*& next) {
+  static void Weigh(const Side side, std::span<Span<A>> spans, bool with_slopes, Weight<A>*& next) {
     for (size_t bin = 0; bin < spans.size(); ++bin) {
       spans[bin].weights = next;
-      for (int64_t index = 0; index < spans[bin].count; ++index) {
-        const Weight<double> weight = side.At(bin, spans[bin].first + index);
-        *next++ = {A(weight.value), A(weight.by_low), A(weight.by_high)};
+      const PixelRange pixels = {spans[bin].first, spans[bin].end()};
+      if (with_slopes) {
+        side.ForWeights(bin, pixels, [&](Weight<double> weight) {
+          *next++ = {A(weight.value), A(weight.by_low), A(weight.by_high)};
+        });
+      } else {
+        side.ForWeights(bin, pixels, [&](Weight<double> weight) { next++->value = weight.value; });
       }
     }
   }
@@ -130,6 +137,12 @@ class Tables {
       const BoxTable<A>& table = boxes_[index];
       if (table.box.kind == Box::kRegular) sorted_[--starts_[table.image]] = &table;
     }
+    for (size_t image = 0; image + 1 < starts_.size(); ++image) {
+      std::sort(sorted_.begin() + starts_[image], sorted_.begin() + starts_[image + 1],
+                [](const BoxTable<A>* a, const BoxTable<A>* b) {
+                  return std::pair(a->across.first, a) < std::pair(b->across.first, b);
+                });
+    }
   }
 
   int64_t size_;
@@ -139,6 +152,31 @@ class Tables {
   std::vector<int64_t> starts_;
   std::vector<const BoxTable<A>*> sorted_;
   double visits_ = 0;
+};
+
+// The kernels go down an image in bands of so many rows, whose pixels then stay in the cache.
+constexpr int64_t kBandRows = 4;
+
+// Items in numbered bands. Within a band they keep the order in which they were given.
+template <typename Item>
+class Bands {
+ public:
+  // list(add) calls add(band, item) for each item. It runs twice.
+  Bands(int64_t bands, auto list) : starts_(bands + 2) {
+    list([&](int64_t band, const Item&) { ++starts_[band + 2]; });
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    items_.Reserve(starts_.back());
+    list([&](int64_t band, const Item& item) { items_[starts_[band + 1]++] = item; });
+  }
+
+  std::span<const Item> all() const { return {items_.data(), size_t(starts_.back())}; }
+  std::span<const Item> Of(int64_t band) const {
+    return all().subspan(starts_[band], starts_[band + 1] - starts_[band]);
+  }
+
+ private:
+  std::vector<int64_t> starts_;
+  Scratch<Item> items_;
 };
 
 // Calls body(channel, vectors, lanes) for blocks that cover the channels and fit in registers.

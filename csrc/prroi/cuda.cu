@@ -131,6 +131,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
          int team) {
   using Values = typename Channels<T, kPacked>::Values;
   const auto pool = [&](Box::Kind kind, auto make_bin, auto pooled, int64_t place) {
+    if (kind == Box::kElsewhere) return;
     Values total = {};
     if (kind == Box::kRegular) {
       const auto bin = make_bin();
@@ -294,8 +295,7 @@ void LaunchPass(const Problem& p, Stream& stream) {
 }
 
 template <Pass kPass>
-void Run(Call& call, Stream& stream) {
-  const Problem p = Parse(call, kPass);
+void Run(const Problem& p, Stream& stream) {
   WithFloatType(p.dtype, [&]<typename T>() {
     const bool packed =
         !p.channels_first && p.channels % kPacket<T> == 0 && IsAligned(p.x) && IsAligned(p.pooled);
@@ -303,9 +303,11 @@ void Run(Call& call, Stream& stream) {
   });
 }
 
-const Registration<Stream> forward("prroi_forward", Run<Pass::kForward>);
-const Registration<Stream> backward("prroi_backward", Run<Pass::kBackward>);
-const Registration<Stream> box_backward("prroi_box_backward", Run<Pass::kBoxBackward>);
+template <Pass kPass>
+using Kernels = BothForms<Stream, kPass, Run<kPass>>;
+const Kernels<Pass::kForward> forward("prroi_forward", "prroi_pyramid_forward");
+const Kernels<Pass::kBackward> backward("prroi_backward", "prroi_pyramid_backward");
+const Kernels<Pass::kBoxBackward> box_backward("prroi_box_backward", "prroi_pyramid_box_backward");
 
 }  // namespace
 }  // namespace jax_ops::prroi

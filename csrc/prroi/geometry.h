@@ -51,17 +51,19 @@ class Side {
 
   JAX_OPS_SHARED Weight<double> At(int64_t bin, int64_t pixel) const {
     const double from = Place(bin), to = Place(bin + 1);
-    const Overlap left = OverlapOf(from, to, pixel - 1), right = OverlapOf(from, to, pixel);
-    const double value = left.share * left.centre + right.share * (1 - right.centre);
-    if (width_ < 1) {
-      // Moving an edge moves each point of the box in proportion, along the map's slope there.
-      const double by_high = left.share * left.place - right.share * right.place;
-      return {value, left.share - right.share - by_high, by_high};
+    return Between(OverlapOf(from, to, pixel - 1), OverlapOf(from, to, pixel), from, to, pixel);
+  }
+
+  // Calls visit(At(bin, pixel)) for each pixel in turn, with half the arithmetic.
+  template <typename Visit>
+  JAX_OPS_SHARED void ForWeights(int64_t bin, PixelRange pixels, Visit visit) const {
+    const double from = Place(bin), to = Place(bin + 1);
+    Overlap left = OverlapOf(from, to, pixels.first - 1);
+    for (int64_t pixel = pixels.first; pixel < pixels.end; ++pixel) {
+      const Overlap right = OverlapOf(from, to, pixel);
+      visit(Between(left, right, from, to, pixel));
+      left = right;
     }
-    // Leibniz's rule cancels in narrow bins, as the form above does in wide ones.
-    const double by_start = (value - Tent(Edge(from, pixel))) * inverse_width_;
-    const double by_stop = (Tent(Edge(to, pixel)) - value) * inverse_width_;
-    return {value, by_start * (1 - from) + by_stop * (1 - to), by_start * from + by_stop * to};
   }
 
  private:
@@ -89,6 +91,21 @@ class Side {
             from + within_bin * fraction_};
   }
 
+  // The weight of the pixel between two overlaps, in the bin between the places `from` and `to`.
+  JAX_OPS_SHARED Weight<double> Between(Overlap left, Overlap right, double from, double to,
+                                        double pixel) const {
+    const double value = left.share * left.centre + right.share * (1 - right.centre);
+    if (width_ < 1) {
+      // Moving an edge moves each point of the box in proportion, along the map's slope there.
+      const double by_high = left.share * left.place - right.share * right.place;
+      return {value, left.share - right.share - by_high, by_high};
+    }
+    // Leibniz's rule cancels in narrow bins, as the form above does in wide ones.
+    const double by_start = (value - Tent(Edge(from, pixel))) * inverse_width_;
+    const double by_stop = (Tent(Edge(to, pixel)) - value) * inverse_width_;
+    return {value, by_start * (1 - from) + by_stop * (1 - to), by_start * from + by_stop * to};
+  }
+
   double anchor_, low_, high_;  // The edges count from a nearby pixel, to keep a tiny box's digits.
   int64_t bins_;
   double fraction_, width_, inverse_width_;
@@ -97,8 +114,9 @@ class Side {
 struct Box {
   enum Kind {
     kRegular,
-    kEmpty,    // Padding, or no area: zeros.
-    kInvalid,  // Not finite, or on no image: NaN.
+    kEmpty,      // Padding, or no area: zeros.
+    kInvalid,    // Not finite, or on no image or level: NaN.
+    kElsewhere,  // On another level of a pyramid, whose pass writes its results.
   };
 
   Kind kind;
@@ -110,8 +128,10 @@ struct Box {
 struct BoxFormat {
   const void* rois;
   bool is_double;
-  int columns;  // 5 if a row starts with an image index; otherwise 4, and the image is 0.
-  double spatial_scale;
+  // A row ends with its four edges. Before them may stand an image index, and before that a level.
+  int columns;
+  int level, levels;            // The one that is being pooled, and their number.
+  double spatial_scale, shift;  // An edge in pixels is edge * spatial_scale + shift.
   int64_t images, bins_down, bins_across;
 
   JAX_OPS_SHARED double Entry(int64_t offset) const {
@@ -120,12 +140,16 @@ struct BoxFormat {
   }
 
   JAX_OPS_SHARED Box Read(int64_t offset) const {
-    const double image = columns == 5 ? trunc(Entry(offset++)) : 0;
-    if (image < 0) return {Box::kEmpty, 0, {}, {}};
-    bool valid = image < images;
+    const double own_level = columns == 6 ? trunc(Entry(offset++)) : 0;
+    const bool has_level = own_level >= 0 && own_level < levels;
+    // The first level's pass also answers for the boxes that are on none.
+    if (level != (has_level ? own_level : 0)) return {Box::kElsewhere, 0, {}, {}};
+    const double image = columns >= 5 ? trunc(Entry(offset++)) : 0;
+    if (image < 0 || own_level < 0) return {Box::kEmpty, 0, {}, {}};
+    bool valid = has_level && image < images;
     double edges[4];
     for (int index = 0; index < 4; ++index) {
-      edges[index] = Entry(offset + index) * spatial_scale;
+      edges[index] = Entry(offset + index) * spatial_scale + shift;
       valid = valid && edges[index] - edges[index] == 0;
     }
     if (!valid) return {Box::kInvalid, 0, {}, {}};

@@ -2,8 +2,9 @@
 
 import jax_ops._layers  # noqa: F401  First, since it says what to install.
 from jax_ops.linen._attention import dot_product_attention
-from jax_ops.linen._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
+from jax_ops.linen._layers import Dropout, GroupNormSiLU, ResBlock
 from jax_ops.linen._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
+from jax_ops.linen._prroi import PrRoIPool, PrRoIPyramid
 from jax_ops.linen._quantized import LSQ, QuantConv, QuantDense
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "OctreeDeconv",
     "OctreeGroupNorm",
     "PrRoIPool",
+    "PrRoIPyramid",
     "QuantConv",
     "QuantDense",
     "ResBlock",

@@ -1,56 +1,16 @@
-"""Pooling, dropout, the fused norm and the residual block."""
-
-from collections.abc import Sequence
+"""Dropout, the fused norm and the residual block."""
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-import jax_ops
 from jax_ops._checks import Implementation
 from jax_ops._dropout import Mode
 from jax_ops._layers import common, resblock
 from jax_ops._layers.common import Initializer, PromoteDtype
-from jax_ops._prroi import Layout
 from jax_ops._resblock import TimeEmbeddingNorm
 from jax_ops.linen._parameters import Parameters, declare
-
-
-class PrRoIPool(nn.Module):
-    """Averages a feature map exactly over the bins of each box: `jax_ops.prroi_pool` as a layer.
-
-    Attributes:
-        output_size: Bins down and across: an int, or `(ph, pw)`.
-        spatial_scale: A factor from the boxes' units to pixels.
-        layout: "NHWC" or "NCHW", for the input and the result.
-        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
-    """
-
-    output_size: int | Sequence[int]
-    spatial_scale: float = 1.0
-    layout: Layout = "NHWC"
-    implementation: Implementation = "auto"
-
-    def __call__(self, x: ArrayLike, rois: ArrayLike) -> jax.Array:
-        """Pools each box.
-
-        Args:
-            x: `(N, H, W, C)` images, or one `(H, W, C)` image.
-            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
-                `(R, 4)`.
-
-        Returns:
-            `(*rois.shape[:-1], ph, pw, C)`.
-        """
-        return jax_ops.prroi_pool(
-            x,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            layout=self.layout,
-            implementation=self.implementation,
-        )
 
 
 class Dropout(nn.Dropout):

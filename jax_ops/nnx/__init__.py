@@ -2,7 +2,7 @@
 
 import jax_ops._layers  # noqa: F401  First, since it says what to install.
 from jax_ops.nnx._attention import dot_product_attention
-from jax_ops.nnx._layers import Dropout, GroupNormSiLU, PrRoIPool, ResBlock
+from jax_ops.nnx._layers import Dropout, GroupNormSiLU, ResBlock
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
 from jax_ops.nnx._octree_blocks import (
     OctreeResBlock,
@@ -16,6 +16,7 @@ from jax_ops.nnx._octree_networks import OctreeResNet, OctreeUNet
 from jax_ops.nnx._octree_normed import OctreeConvBn, OctreeConvGn, OctreeLinearBn, OctreeLinearGn
 from jax_ops.nnx._octree_plain_networks import OctreeLeNet, OctreeSegNet
 from jax_ops.nnx._onnx import to_onnx
+from jax_ops.nnx._prroi import PrRoIPool, PrRoIPyramid
 from jax_ops.nnx._quantization.calibration import calibrate
 from jax_ops.nnx._quantization.conversion import quantize_model
 from jax_ops.nnx._quantization.export import export_quantized
@@ -49,6 +50,7 @@ __all__ = [
     "OctreeSegNet",
     "OctreeUNet",
     "PrRoIPool",
+    "PrRoIPyramid",
     "QuantConv",
     "QuantLinear",
     "QuantizationReport",

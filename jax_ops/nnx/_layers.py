@@ -1,4 +1,4 @@
-"""Pooling, dropout, the fused norm and the residual block."""
+"""Dropout, the fused norm and the residual block."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,62 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-import jax_ops
 from jax_ops._checks import Checks, Implementation
 from jax_ops._dropout import MODES, Mode, parse_rate
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common, resblock
 from jax_ops._layers.common import Initializer, PromoteDtype
-from jax_ops._prroi import Layout
 from jax_ops._resblock import TimeEmbeddingNorm
 from jax_ops.nnx._parameters import Metadata, Parameters, add_parameters, read_parameters
-
-
-class PrRoIPool(nnx.Module):
-    """Averages a feature map exactly over the bins of each box: `jax_ops.prroi_pool` as a layer.
-
-    Args:
-        output_size: Bins down and across: an int, or `(ph, pw)`.
-        spatial_scale: A factor from the boxes' units to pixels.
-        layout: "NHWC" or "NCHW", for the input and the result.
-        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
-
-    Examples:
-        >>> jax_ops.nnx.PrRoIPool(7)(jnp.ones((32, 32, 8)), jnp.array([[2, 4, 20, 17.5]])).shape
-        (1, 7, 7, 8)
-    """
-
-    def __init__(
-        self,
-        output_size: int | Sequence[int],
-        spatial_scale: float = 1.0,
-        *,
-        layout: Layout = "NHWC",
-        implementation: Implementation = "auto",
-    ) -> None:
-        self.output_size = Checks("PrRoIPool").integers("output_size", output_size, 2, 1)
-        self.spatial_scale, self.layout = spatial_scale, layout
-        self.implementation = implementation
-
-    def __call__(self, x: ArrayLike, rois: ArrayLike) -> jax.Array:
-        """Pools each box.
-
-        Args:
-            x: `(N, H, W, C)` images, or one `(H, W, C)` image.
-            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
-                `(R, 4)`.
-
-        Returns:
-            `(*rois.shape[:-1], ph, pw, C)`.
-        """
-        return jax_ops.prroi_pool(
-            x,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            layout=self.layout,
-            implementation=self.implementation,
-        )
 
 
 class Dropout(nnx.Dropout):

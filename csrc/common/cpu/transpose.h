@@ -32,6 +32,8 @@ template <typename From, typename To>
 void Transpose(const From* from, int64_t from_stride, To* to, int64_t to_stride, int64_t rows,
                int64_t columns) {
   constexpr int kSide = kLanes<Wide<From>>;
+  // Short rows end before a line further along them would arrive, so the next ones are asked for.
+  const int64_t ahead = columns < 256 ? kSide * from_stride * sizeof(From) : 256;
   for (int64_t row = 0; row < rows; row += kSide) {
     for (int64_t column = 0; column < columns; column += kSide) {
       // A last tile that would hang over the edge moves back, and writes some elements twice.
@@ -42,7 +44,7 @@ void Transpose(const From* from, int64_t from_stride, To* to, int64_t to_stride,
       Vec<Wide<From>> tile[kSide];
       if (rows >= kSide && columns >= kSide) {
         Unroll<kSide>([&](auto i) JAX_OPS_INLINE_LAMBDA {
-          Prefetch(source + i * from_stride, 256);
+          Prefetch(source + i * from_stride, ahead);
           tile[i] = Load(source + i * from_stride);
         });
         TransposeTile(tile);

@@ -1,0 +1,97 @@
+"""Precise RoI pooling, from one map or from a pyramid."""
+
+from collections.abc import Sequence
+
+import jax
+from flax import linen as nn
+from jax.typing import ArrayLike
+
+import jax_ops
+from jax_ops._checks import Implementation
+from jax_ops._prroi import Layout
+
+
+class PrRoIPool(nn.Module):
+    """Averages a feature map exactly over the bins of each box: `jax_ops.prroi_pool` as a layer.
+
+    Attributes:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scale: A factor from the boxes' units to pixels.
+        layout: "NHWC" or "NCHW", for the input and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        aligned: Whether to subtract 0.5 from the scaled coordinates, as RoIAlign does.
+    """
+
+    output_size: int | Sequence[int]
+    spatial_scale: float = 1.0
+    layout: Layout = "NHWC"
+    implementation: Implementation = "auto"
+    aligned: bool = False
+
+    def __call__(self, x: ArrayLike, rois: ArrayLike) -> jax.Array:
+        """Pools each box.
+
+        Args:
+            x: `(N, H, W, C)` images, or one `(H, W, C)` image.
+            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
+                `(R, 4)`.
+
+        Returns:
+            `(*rois.shape[:-1], ph, pw, C)`.
+        """
+        return jax_ops.prroi_pool(
+            x,
+            rois,
+            self.output_size,
+            self.spatial_scale,
+            layout=self.layout,
+            implementation=self.implementation,
+            aligned=self.aligned,
+        )
+
+
+class PrRoIPyramid(nn.Module):
+    """Pools each box from one map of a feature pyramid: `jax_ops.prroi_pool_pyramid` as a layer.
+
+    Attributes:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scales: For each map, a factor from the boxes' units to its pixels.
+        finest_scale: A box with a side below twice this goes to the first map, and each doubling
+            one map further.
+        aligned: Whether to subtract 0.5 from the scaled coordinates, as RoIAlign does.
+        layout: "NHWC" or "NCHW", for the maps and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+    """
+
+    output_size: int | Sequence[int]
+    spatial_scales: Sequence[float]
+    finest_scale: float = 56
+    aligned: bool = False
+    layout: Layout = "NHWC"
+    implementation: Implementation = "auto"
+
+    def __call__(
+        self, maps: Sequence[ArrayLike], rois: ArrayLike, levels: ArrayLike | None = None
+    ) -> jax.Array:
+        """Pools each box.
+
+        Args:
+            maps: A list of `(N, H, W, C)` or `(H, W, C)` maps, finest first.
+            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
+                `(R, 4)`.
+            levels: Integers of shape `rois.shape[:-1]` that choose the maps, in place of the sizes.
+
+        Returns:
+            `(*rois.shape[:-1], ph, pw, C)`.
+        """
+        return jax_ops.prroi_pool_pyramid(
+            maps,
+            rois,
+            self.output_size,
+            self.spatial_scales,
+            finest_scale=self.finest_scale,
+            levels=levels,
+            aligned=self.aligned,
+            layout=self.layout,
+            implementation=self.implementation,
+        )
