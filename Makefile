@@ -10,6 +10,8 @@ HAS_CARD := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 CUDA ?= $(or $(JAX_OPS_CUDA),$(if $(HAS_CARD),AUTO,OFF))
 TESTED_CARDS := 75-real;80-real;90
 CARDS ?= $(or $(JAX_OPS_CUDA_ARCHITECTURES),$(if $(HAS_CARD),native,$(TESTED_CARDS)))
+# Another version of CMake would order the compiler's flags otherwise, and ccache would find nothing.
+PACKAGE_CHECK := CMAKE_EXECUTABLE="$(abspath $(BIN))/cmake" $(BIN)/python -m tools.package_check
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
@@ -107,11 +109,11 @@ cuda12-check: $(VENV)/tools.stamp
 
 # A manylinux wheel in dist/, checked where there is no compiler.
 wheel: $(VENV)/tools.stamp
-	$(BIN)/python -m tools.package_check wheel --python $(PYTHON)
+	$(PACKAGE_CHECK) wheel --python $(PYTHON)
 
 # Installs the package elsewhere, and checks it there. CHECK=routes tries every way to install it.
 package-check: $(VENV)/tools.stamp
-	$(BIN)/python -m tools.package_check $(or $(CHECK),newest) $(ARGS)
+	$(PACKAGE_CHECK) $(or $(CHECK),newest) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

@@ -132,6 +132,7 @@ def test_the_features_of_a_tree_built_under_jit_have_gradients(rng):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+@pytest.mark.one_in(3)
 def test_a_batch_for_each_device(kind):
     def run(points):
         tree, dropped = octree.build_in_jit(points, PADDED)

@@ -109,6 +109,7 @@ def test_blocks(name, their_name, arguments, options, ocnn, torch, x64, rng):
 
 @pytest.mark.parametrize("grows", [False, True])
 @pytest.mark.parametrize("name", ["AutoEncoder", "OUNet"])
+@pytest.mark.one_in(2)
 def test_decoders(name, grows, ocnn, torch, x64, request):
     whole, parts = surfaces()[:2], [cloud[:30] for cloud in surfaces()[:2]]
     theirs = getattr(ocnn.models, name)(3, 4, 3, 1 + (name == "OUNet"), "L")

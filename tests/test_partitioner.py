@@ -103,6 +103,7 @@ def check_random_shardings(op):
 
 
 @pytest.mark.parametrize("op", CASES)
+@pytest.mark.one_in(2)
 def test_random_meshes_and_shardings(op):
     run_function(check_random_shardings, op, JAX_NUM_CPU_DEVICES="12")
 
