@@ -26,7 +26,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "gpu"], help="(default: JAX's choice)")
     add("--against", choices=list(map(str, Role))[1:], action="append", help="may be repeated")
     add("--rounds", type=int, default=9, help="timed rounds (default: 9)")
-    add("--default-allocator", action="store_true", help="do not keep freed memory in the heap")
+    allocator = parser.add_mutually_exclusive_group().add_argument
+    allocator("--default-allocator", action="store_true", help="leave it as it is (the default)")
+    allocator("--retuned-allocator", action="store_true", help="keep freed memory in the heap")
     add("--json", type=path, metavar="FILE", help="write the results")
     add("--chart", type=path, metavar="FILE", help="draw them, as PNG, SVG or PDF")
     instead = parser.add_mutually_exclusive_group().add_argument
@@ -42,7 +44,8 @@ def check_options(parser: argparse.ArgumentParser, options: argparse.Namespace) 
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
     if (options.show or options.compare) and (options.names or options.suite != "standard"):
         parser.error("--show and --compare take no names or --suite")
-    for flag in ("dtype", "device", "against", "rounds", "default_allocator", "json"):
+    allocators = "default_allocator", "retuned_allocator"
+    for flag in ("dtype", "device", "against", "rounds", *allocators, "json"):
         given = getattr(options, flag) != parser.get_default(flag)
         if given and (options.show or options.compare or options.list):
             parser.error(f"--{flag.replace('_', '-')} goes only with a run")
@@ -67,11 +70,10 @@ def choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
 
 
 def start(
-    parser: argparse.ArgumentParser, device: str | None, default_allocator: bool
+    parser: argparse.ArgumentParser, device: str | None, retuned_allocator: bool
 ) -> results.Run:
     # Before JAX starts threads, which would take their own arenas.
-    kept = not default_allocator and heap.keep_freed_memory()
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or torch's idle threads spin under JAX.
+    kept = retuned_allocator and heap.keep_freed_memory()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
@@ -126,7 +128,7 @@ def main(arguments: list[str] | None = None) -> int:
     else:
         entries, run = (
             choose(parser, options),
-            start(parser, options.device, options.default_allocator),
+            start(parser, options.device, options.retuned_allocator),
         )
         print(report.heading(run), flush=True)
         agreed = run_all(run, entries, options)

@@ -1,13 +1,11 @@
 """Results as a picture: bars of speed-ups, or curves for a sweep."""
 
-import math
 import pathlib
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from benchmarks import report
-from benchmarks.results import Result, Run
+from benchmarks.results import RIVALS, Result, Run
 
 _COLOURS = {
     "ours": "#d55e00",
@@ -35,31 +33,23 @@ def draw(run: Run, path: pathlib.Path) -> None:
 
 
 def _bars(results: Sequence[Result]) -> Figure:
-    groups = []
-    for result in results:
-        # The twin is plain JAX too, and for some ops the fastest.
-        in_jax = min(("plain", "twin"), key=lambda role: result.speed_up(role) or math.inf)
-        roles = in_jax, "peer", "compiled"
-        if bars := [(role, best) for role in roles if (best := result.best(role))]:
-            groups.append((result, bars))
-    if not groups:
+    bars = [(result, rival) for result in results if (rival := result.best_rival())]
+    if not bars:
         raise ValueError("no workload has a rival to draw")
-    figure = Figure(figsize=(8, 1.3 + 0.17 * sum(len(bars) + 0.7 for _, bars in groups)))
-    figure.set_layout_engine("constrained")
-    axes, place, middles = figure.subplots(), 0.0, []
-    for result, bars in groups:
-        middles.append(place + (len(bars) - 1) / 2)
-        for role, best in bars:
-            ratio = result.speed_up(role) or 1
-            name = best.name.partition(",")[0] if role == "peer" else report.RIVALS[role]
-            axes.barh(place, ratio - 1, 0.9, left=1, color=_COLOURS[role])
-            text = f" {ratio:.{ratio < 10:d}f}\N{MULTIPLICATION SIGN} {name}"
-            axes.text(max(ratio, 1), place, text, va="center", fontsize=9)
-            place += 1
-        place += 0.7
+    figure = Figure(figsize=(8, 1.3 + 0.24 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    for place, (result, rival) in enumerate(bars):
+        lead = result.lead() or 1
+        # The twin is plain JAX too.
+        role = "plain" if rival.role == "twin" else rival.role
+        name = rival.name.partition(",")[0] if role == "peer" else RIVALS[role]
+        axes.barh(place, lead - 1, 0.8, left=1, color=_COLOURS[role])
+        text = f" {lead:.{lead < 10:d}f}\N{MULTIPLICATION SIGN} {name}"
+        axes.text(max(lead, 1), place, text, va="center", fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(middles, [result.label for result, _ in groups])
-    axes.set(xscale="log", ylim=(place - 0.7, -1), xlabel="How many times as fast jax_ops is")
+    axes.set_yticks(range(len(bars)), [result.label for result, _ in bars])
+    label = "How many times as fast jax_ops is as its best rival"
+    axes.set(xscale="log", ylim=(len(bars), -1), xlabel=label)
     axes.set_xlim(right=axes.get_xlim()[1] * 2.5)  # Room for the longest bar's text.
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
@@ -76,7 +66,7 @@ def _curves(results: Sequence[Result]) -> Figure:
     figure = Figure(figsize=(max(3.6 * across, 6), 2.9 * down + 0.4), layout="constrained")
     for index, (title, sweep) in enumerate(sweeps.items(), 1):
         axes = figure.add_subplot(down, across, index)
-        for role, label in {"ours": "jax_ops", **report.RIVALS, "floor": "floor"}.items():
+        for role, label in {"ours": "jax_ops", **RIVALS, "floor": "floor"}.items():
             if points := [(r.input_bytes, b.median * 1e3) for r in sweep if (b := r.best(role))]:
                 axes.loglog(*zip(*points, strict=True), ".-", color=_COLOURS[role], label=label)
         axes.set(title=title, xlabel="Bytes of input", ylabel="ms")

@@ -10,12 +10,13 @@ from typing import Any
 import jax
 
 from benchmarks import device_clock, heap, peers, turns
-from benchmarks.results import Measurement
+from benchmarks.results import RIVALS, Measurement
 from benchmarks.workload import Contestant, Disagreement, Missing, Role, Workload
 
 DIFFERS = "it differs from jax_ops"  # How the reason starts for one that computes something else.
 _ROUND_SECONDS = 0.1
 _MOST_QUEUED = 20
+_SLOW_SECONDS, _FAR_BEHIND = 0.5, 2
 _BY_THE_HOST = " (host's clock)"
 _LEAST_INPUT_FOR_PEAK = 2**20  # The system counts resident memory too coarsely for less.
 
@@ -112,10 +113,21 @@ def _time_in_turn(field: list[_Ready], rounds: int, progress: Callable[[str], No
     for number in range(1, rounds + 1):
         progress(f"round {number} of {rounds}")
         for ready in field:
+            if number > 1 and _is_out_of_the_race(ready.measurement, field):
+                continue
+            time.sleep(_ROUND_SECONDS / 5)  # torch's idle threads spin for a while.
             forward_factor, step_factor = ready.contestant.time_factors
             ready.measurement.forward.append(_time(ready.forward) * forward_factor)
             if ready.step:
                 ready.measurement.step.append(_time(ready.step) * step_factor)
+
+
+def _is_out_of_the_race(own: Measurement, field: list[_Ready]) -> bool:
+    """A slow rival that is far behind another would take most of the run, and decide nothing."""
+    if own.role not in RIVALS:
+        return False
+    best = min(ready.measurement.median for ready in field if ready.measurement.role in RIVALS)
+    return min(own.times) > max(_SLOW_SECONDS, _FAR_BEHIND * best)
 
 
 def _time(run: Callable[[], Any]) -> float:

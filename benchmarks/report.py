@@ -5,9 +5,6 @@ from collections.abc import Sequence
 
 from benchmarks.results import Measurement, Result, Run
 
-# The roles that ours is compared with.
-RIVALS = {"plain": "plain JAX", "twin": "twin", "peer": "peer", "compiled": "torch.compile"}
-
 
 def heading(run: Run) -> str:
     return "\n".join(
@@ -42,16 +39,17 @@ def table(result: Result) -> str:
 
 
 def summary(results: Sequence[Result]) -> str:
-    rows = [["", "ms", *RIVALS.values(), "/ floor", "peak"]]
+    rows = [["", "ms", "lead", "best rival", "/ floor", "peak"]]
     for result in results:
         if ours := result.best("ours"):
-            ratios = [result.speed_up(role) for role in RIVALS]
-            floor = result.speed_up("floor")
-            cells = map(number, [ours.median * 1e3, *ratios, floor and 1 / floor])
-            rows.append([result.label, *cells, _memory(ours.peak, result)])
+            rival, floor = result.best_rival(), result.speed_up("floor")
+            cells = [number(ours.median * 1e3), number(result.lead()), rival.name if rival else ""]
+            rows.append(
+                [result.label, *cells, number(floor and 1 / floor), _memory(ours.peak, result)]
+            )
     if len(rows) == 1:
         return ""
-    return "\nHow many times as fast jax_ops is as the best of each kind:\n" + columns(rows)
+    return "\nHow many times as fast jax_ops is as its best rival:\n" + columns(rows)
 
 
 def growth(results: Sequence[Result]) -> str:

@@ -11,6 +11,8 @@ from typing import Any
 
 # Fields may be added with defaults. Any other change needs a new number, and a migration in `load`.
 FORMAT = 1
+# The roles that ours is compared with.
+RIVALS = {"plain": "plain JAX", "twin": "twin", "peer": "peer", "compiled": "torch.compile"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,14 @@ class Result:
     def best(self, role: str) -> Measurement | None:
         timed = (each for each in self.measurements if each.role == role and each.times)
         return min(timed, key=lambda each: each.median, default=None)
+
+    def best_rival(self) -> Measurement | None:
+        return min(filter(None, map(self.best, RIVALS)), key=lambda each: each.median, default=None)
+
+    def lead(self) -> float | None:
+        """How many times as fast we are as the best rival of any kind."""
+        rival = self.best_rival()
+        return self.speed_up(rival.role) if rival else None
 
     def speed_up(self, role: str) -> float | None:
         """How many times as fast we are as the best contestant with this role."""

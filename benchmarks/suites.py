@@ -12,12 +12,13 @@ import jax
 from benchmarks import ops
 from benchmarks.workload import Role, Workload
 
-SIZES = 1e-4, 1e-3, 1e-2, 0.1, 1, 10
+SIZES = {"sweep": (1e-4, 1e-3, 1e-2, 0.1, 1, 10), "odd": (1, 10)}
 # The contestants that each suite has unless others are asked for.
 ROLES = {
     "standard": set(Role),
     "neighbours": set(Role) - {Role.COMPILED},
     "sweep": {Role.OURS, Role.TWIN, Role.FLOOR},
+    "odd": {Role.OURS, Role.TWIN},
     "gpu": set(Role),
 }
 _REHEARSAL_SIZE = 1 / 256
@@ -40,12 +41,12 @@ def entries(suite: str) -> list[Entry]:
     found = [item for table in tables for item in table.items()]
     if suite == "gpu":
         return [Entry(name, functools.partial(_for_this_device, make)) for name, make in found]
-    if suite != "sweep":
+    if suite not in SIZES:
         return [Entry(name, make) for name, make in found]
     return [
         Entry(name, functools.partial(make, size=size), size)
         for name, make in found
-        for size in SIZES
+        for size in SIZES[suite]
     ]
 
 

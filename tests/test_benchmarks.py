@@ -14,8 +14,19 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import compare, device_clock, heap, measure, peers, report, results, suites, turns
-from benchmarks.ops import dropout, group_norm, lsq, octree_conv, prroi
+from benchmarks import (
+    compare,
+    device_clock,
+    heap,
+    measure,
+    peers,
+    publish,
+    report,
+    results,
+    suites,
+    turns,
+)
+from benchmarks.ops import dropout, group_norm, lsq, models, octree_conv, odd_shapes, prroi
 from benchmarks.workload import Contestant, Disagreement, Role, Workload, training_steps
 from support import DATA, run_python
 
@@ -28,6 +39,13 @@ SMALL = {e.name: e.make for e in suites.entries("sweep") if e.size == 1e-3} | {
     "octree-stride": lambda dtype: octree_conv.convolution(dtype, 4, stride=2, size=1e-3),
     "octree-bias": lambda dtype: octree_conv.convolution(dtype, 4, size=1e-3, with_bias=True),
     "prroi-nchw": lambda dtype: prroi.workload(dtype, (2, 4, 9, 12), 3, (2, 6), 2, "NCHW"),
+    "prroi-pyramid": lambda dtype: prroi.pyramid(dtype, (256, 256), 9),
+    "transformer": lambda dtype: models.transformer(dtype, 8, 64, 64),
+    **{
+        f"odd-{name}": functools.partial(make, size=0.01)
+        for name, make in odd_shapes.ODD.items()
+        if name.endswith("-0")
+    },
 }
 
 
@@ -186,7 +204,23 @@ def made_up(*times, name="op", size=None):
 def test_rates_and_ratios_come_from_medians_and_the_best_rival():
     result = made_up([0.001, 0.002, 0.009], [0.010], [0.006], [0.001])
     assert report.table(result).splitlines()[3].split()[3:] == ["2.00", "+-200%", "1.00", "4.00"]
-    assert report.summary([result]).split()[-4:] == ["op", "2.00", "3.00", "2.00"]
+    assert report.summary([result]).split()[-5:] == ["op", "2.00", "3.00", "plain", "2.00"]
+    result.measurements.append(results.Measurement("torch", "peer", [1], [0.001]))
+    assert report.summary([result]).split()[-5:] == ["op", "2.00", "0.500", "torch", "2.00"]
+
+
+def test_only_a_slow_rival_that_is_far_behind_is_timed_once(monkeypatch):
+    seconds = {Role.OURS: 9, Role.TWIN: 3, Role.PLAIN: 1, Role.PEER: 1.5, Role.FLOOR: 9}
+    monkeypatch.setattr(measure, "_time", lambda run: run())
+    field = [Contestant("", role, [t], float, check=None, jit=False) for role, t in seconds.items()]
+    found, _ = measure.measure(Workload("", field, 4), 3)
+    assert [len(each.forward) for each in found] == [3, 1, 3, 3, 3]
+
+
+def test_the_published_tables_are_those_of_the_stored_runs():
+    page = publish.PAGE.read_text("utf-8")
+    assert set(re.findall(r"<!-- table: (\w+)", page)) == set(publish.TABLES)
+    assert publish.with_tables(page) == page, "run `python -m benchmarks.publish`"
 
 
 def test_a_sweep_is_drawn_and_its_growth_reported(tmp_path, capsys):
@@ -249,6 +283,7 @@ def test_a_damaged_file_is_refused(place, value, message, tmp_path, capsys):
         (["--show", "absent.json"], "cannot read absent.json"),
         (["--show", __file__], "as benchmark results"),
         (["--show", STORED, "lsq"], "take no names"),
+        (["--default-allocator", "--retuned-allocator"], "not allowed with"),
         (["--list", "--rounds=2"], "--rounds goes only with a run"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ import numpy as np
 import jax_ops
 from benchmarks import prroi_rivals as rivals
 from benchmarks.workload import (
+    Contestant,
+    Role,
     Workload,
     counting_passes,
     memory_bound,
@@ -51,6 +53,44 @@ def workload(
     )
 
 
+def pyramid(dtype: str, image: tuple[int, int] = (608, 800), boxes: int = 512) -> Workload:
+    """A detector's four levels. No plain JAX comes near one map's kernel, so it is beside ours."""
+    rng, strides = np.random.default_rng(0), (4, 8, 16, 32)
+    sides = min(image) * 2 ** rng.uniform(-4, -0.2, (boxes, 1))
+    extent = np.minimum(sides * 2 ** (rng.uniform(-0.5, 0.5, (boxes, 1)) * [1, -1]), image[::-1])
+    corner = rng.uniform(0, image[::-1] - extent)
+    rois = np.concatenate([corner, corner + extent], -1).astype(np.float32)
+    levels = np.clip(np.floor(np.log2(sides[:, 0] / 56)), 0, len(strides) - 1)
+    maps = [
+        normal(stride, (image[0] // stride, image[1] // stride, 256), dtype) for stride in strides
+    ]
+    scales = [1 / stride for stride in strides]
+
+    def in_one_call(maps: Any, rois: Any) -> Any:
+        return jax_ops.prroi_pool_pyramid(maps, rois, 7, scales)
+
+    def level_by_level(maps: Any, rois: Any) -> Any:
+        levels = zip(maps, rois, scales, strict=True)
+        return [jax_ops.prroi_pool(x, own, 7, scale) for x, own, scale in levels]
+
+    def contestant(name: str, role: Role, pool: Any, rois: Any) -> Contestant:
+        def step(dy: Any, maps: Any, rois: Any) -> Any:
+            y, vjp = jax.vjp(pool, maps, rois)
+            return y, *vjp(dy)
+
+        dy = jax.tree.map(lambda y: normal(1, y.shape, dtype), jax.eval_shape(pool, maps, rois))
+        arguments = dy, maps, jax.device_put(rois)
+        return Contestant(name, role, arguments, lambda _, *rest: pool(*rest), step, check=None)
+
+    sorted_rois = [rois[levels == level] for level in range(len(strides))]
+    contestants = [
+        contestant("jax_ops", Role.OURS, in_one_call, rois),
+        contestant("boxes sorted by level", Role.VARIANT, level_by_level, sorted_rois),
+    ]
+    about = f"4 levels of an image {image}, {boxes} boxes, 7x7 bins"
+    return Workload(about, contestants, sum(x.nbytes for x in maps))
+
+
 def _swept(dtype: str, size: float) -> Workload:
     """Below one image, the channels shrink too."""
     channels = min(scaled(30 * 256, size), 256)
@@ -77,6 +117,7 @@ NEIGHBOURS = {
     "prroi-detector-nchw": lambda dtype: workload(
         dtype, (1, 256, 100, 168), 512, (7, 28), 7, "NCHW"
     ),
+    "prroi-pyramid": pyramid,
 }
 SWEEP = {"prroi": _swept}
 GPU = {"prroi-tracker": _for_a_gpu}

@@ -1,6 +1,5 @@
 """timm's ResNet-18, and crops of the photographs that come with scikit-image and scikit-learn."""
 
-import jax
 import numpy as np
 import safetensors.numpy
 import skimage.data
@@ -9,49 +8,13 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
+from examples.pretrained.resnet_model import ResNet18
 from examples.pretrained.task import Task, predict
 from jax_ops.nnx import fold_batch_norm, load_torch_state
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 SIZE = 224  # As the model was trained.
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
-
-
-def convolution(first: int, last: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:
-    return nnx.Conv(first, last, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs)
-
-
-class Block(nnx.Module):
-    def __init__(self, first: int, last: int, rngs: nnx.Rngs) -> None:
-        self.conv1 = convolution(first, last, 3, last // first, rngs)
-        self.conv2 = convolution(last, last, 3, 1, rngs)
-        self.bn1, self.bn2 = nnx.BatchNorm(last, rngs=rngs), nnx.BatchNorm(last, rngs=rngs)
-        self.downsample = nnx.Sequential()
-        if first != last:
-            shortcut = convolution(first, last, 1, 2, rngs)
-            self.downsample = nnx.Sequential(shortcut, nnx.BatchNorm(last, rngs=rngs))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(x)))))
-        return nnx.relu(y + self.downsample(x))
-
-
-class ResNet18(nnx.Module):
-    """Its attributes have timm's names, so that the state dict loads as it is."""
-
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        def stage(first: int, last: int) -> nnx.Sequential:
-            return nnx.Sequential(Block(first, last, rngs), Block(last, last, rngs))
-
-        self.conv1, self.bn1 = convolution(3, 64, 7, 2, rngs), nnx.BatchNorm(64, rngs=rngs)
-        self.layer1, self.layer2 = stage(64, 64), stage(64, 128)
-        self.layer3, self.layer4 = stage(128, 256), stage(256, 512)
-        self.fc = nnx.Linear(512, 1000, rngs=rngs)
-
-    def __call__(self, images: jax.Array) -> jax.Array:
-        x = nnx.relu(self.bn1(self.conv1(images)))
-        x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
-        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((1, 2)))
 
 
 def crops(

@@ -1,0 +1,113 @@
+"""Training steps of models in which our op is a small part: a transformer block, and QAT."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.workload import Contestant, Disagreement, Role, Workload, normal
+
+
+def _contestant(
+    name: str, role: Role, model: Any, x: jax.Array, check: Callable[[Any, Any], None]
+) -> Contestant:
+    """Its step gives the result, and the norm of the gradients of the result's mean square."""
+    from flax import nnx  # Here, so that the other workloads run without it.
+
+    graph, *states = nnx.split(model, nnx.Param, ...)
+
+    def forward(params: Any, rest: Any, x: jax.Array) -> jax.Array:
+        return nnx.merge(graph, params, rest, copy=True)(x)
+
+    def step(params: Any, rest: Any, x: jax.Array) -> Any:
+        def loss(params: Any) -> tuple[jax.Array, jax.Array]:
+            y = forward(params, rest, x).astype(np.float32)
+            return jnp.mean(y**2), y
+
+        gradients, y = jax.grad(loss, has_aux=True)(params)
+        return y, jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
+
+    return Contestant(name, role, (*states, x), forward, step, check=check)
+
+
+def _check_sizes(found: Any, expected: Any) -> None:
+    """Where masks or ties fall otherwise, single values differ, but their norms do not."""
+    for theirs, ours in zip(found, expected, strict=True):
+        their_size, size = np.linalg.norm(np.ravel(theirs)), np.linalg.norm(np.ravel(ours))
+        if not abs(their_size - size) <= 0.02 * size:
+            raise Disagreement(f"a result has the norm {their_size:.3g}, not {size:.3g}")
+
+
+def transformer(dtype: str, batch: int = 4, tokens: int = 512, width: int = 768) -> Workload:
+    """BERT's block, which drops the attention's weights and the result of each half."""
+    from flax import nnx
+
+    from jax_ops import nnx as our_nnx
+
+    class Block(nnx.Module):
+        def __init__(self, dropout: Any, attention: Any, rngs: nnx.Rngs) -> None:
+            options: Any = {"dtype": dtype, "rngs": rngs}
+            self.attention = nnx.MultiHeadAttention(
+                width // 64,
+                width,
+                dropout_rate=0.1,
+                broadcast_dropout=False,
+                deterministic=False,
+                decode=False,
+                attention_fn=attention,
+                **options,
+            )
+            self.up = nnx.Linear(width, 4 * width, **options)
+            self.down = nnx.Linear(4 * width, width, **options)
+            self.norm1, self.norm2 = (
+                nnx.LayerNorm(width, **options),
+                nnx.LayerNorm(width, **options),
+            )
+            self.drop = dropout(0.1, rngs=rngs)
+
+        def __call__(self, x: jax.Array) -> jax.Array:
+            x = x + self.drop(self.attention(self.norm1(x)))
+            return x + self.drop(self.down(nnx.gelu(self.up(self.norm2(x)))))
+
+    x = normal(0, (batch, tokens, width), dtype)
+
+    def contestant(name: str, role: Role, layers: Any, generator: str) -> Contestant:
+        rngs = nnx.Rngs(params=0, dropout=jax.random.key(1, impl=generator))
+        model = Block(layers.Dropout, layers.dot_product_attention, rngs)
+        return _contestant(name, role, model, x, _check_sizes)
+
+    contestants = [
+        contestant("jax_ops", Role.OURS, our_nnx, "threefry2x32"),
+        *(contestant(f"Flax, {name}", Role.PLAIN, nnx, name) for name in ("threefry2x32", "rbg")),
+    ]
+    return Workload(f"a block of BERT on x {x.shape}", contestants, x.nbytes)
+
+
+def quantised_resnet(dtype: str, batch: int = 8, side: int = 112) -> Workload:
+    from flax import nnx
+
+    from examples.pretrained.resnet_model import ResNet18
+    from jax_ops.nnx import quantize_model
+
+    x, model = normal(0, (batch, side, side, 3), dtype), ResNet18(nnx.Rngs(0))
+
+    def contestant(name: str, role: Role, implementation: Any) -> Contestant:
+        quantised = quantize_model(
+            model, weight_bits=4, input_bits=8, implementation=implementation
+        )
+        nnx.jit(lambda own: own(x))(quantised)  # The first batch sets the steps.
+        return _contestant(name, role, quantised, x, _check_sizes)
+
+    contestants = [
+        contestant("jax_ops", Role.OURS, "auto"),
+        contestant('implementation="xla"', Role.TWIN, "xla"),
+    ]
+    about = f"ResNet-18 with 4-bit weights and 8-bit inputs, on x {x.shape}"
+    return Workload(about, contestants, x.nbytes)
+
+
+_WORKLOADS = {"transformer": transformer, "qat-resnet": quantised_resnet}
+STANDARD = _WORKLOADS if importlib.util.find_spec("flax") else {}
