@@ -4,6 +4,7 @@ Run it as `python -m benchmarks.publish`. A table stands between `<!-- table: NA
 `<!-- end -->`.
 """
 
+import dataclasses
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -55,7 +56,10 @@ def _allocators() -> str:
     default = {result.label: result for result in _load("standard").results}
     rows = []
     for retuned in _load("retuned").results:
-        pair = default[retuned.label], retuned
+        # Only the contestants of both runs count, or the leads would be over different rivals.
+        names, usual = {each.name for each in retuned.measurements}, default[retuned.label]
+        shared = [each for each in usual.measurements if each.name in names]
+        pair = dataclasses.replace(usual, measurements=shared), retuned
         times = [ours.median * 1e3 for result in pair if (ours := result.best("ours"))]
         leads = [result.lead() for result in pair]
         rows.append([retuned.label, *map(_number, (*times, *leads))])

@@ -112,7 +112,7 @@ def prroi_pool_pyramid(
     _check_alike(check, arrays, layout)
     finest_scale = check.positive("finest_scale", finest_scale)
     if levels is None:
-        return _run(arrays, rois, _levels_by_size(rois, finest_scale, len(maps)), options)
+        return _run(arrays, rois, None, dataclasses.replace(options, finest_scale=finest_scale))
     levels = check.array("levels", levels)
     if levels.size and not jnp.issubdtype(levels.dtype, jnp.integer):
         check.refuse("levels", "have an integer dtype", levels.dtype, TypeError)
@@ -173,10 +173,9 @@ def _check_alike(check: Checks, maps: Sequence[AnyArray], layout: str) -> None:
             check.refuse(f"maps[{level}]", expected, x.dtype, TypeError)
 
 
-@jax.jit(static_argnums=(1, 2))
 def _levels_by_size(rois: jax.Array, finest_scale: float, count: int) -> jax.Array:
     """By comparisons, so that a box with no area, or with NaN, has a level too."""
-    edges = jax.lax.stop_gradient(rois).astype(wide_dtype(rois.dtype))
+    edges = jax.lax.stop_gradient(rois)
     areas = (edges[..., -2] - edges[..., -4]) * (edges[..., -1] - edges[..., -3])
     levels = jnp.zeros_like(areas)
     for level in range(1, count):
@@ -194,10 +193,13 @@ def _prroi_pool(*arguments: Any) -> jax.Array:
     # Every form becomes stacks of images, each with a list of boxes. A row of 4 is on image 0.
     if rois.shape[-1] == 4:
         maps = [jnp.expand_dims(x, -4) for x in maps]
+    if options.finest_scale is not None:
+        levels = _levels_by_size(rois, options.finest_scale, len(maps))
     if levels is not None:
         column = jnp.broadcast_to(levels.astype(rois.dtype), rois.shape[:-1])[..., None]
-        no_image = [jnp.zeros_like(column)] if rois.shape[-1] == 4 else []
-        rois = jnp.concatenate([column, *no_image, rois], -1)
+        margins = [(0, 0)] * (rois.ndim - 1) + [(6 - rois.shape[-1], 0)]
+        is_level = jax.lax.broadcasted_iota(np.int32, (*rois.shape[:-1], 6), rois.ndim - 1) == 0
+        rois = jnp.where(is_level, column, jnp.pad(rois, margins))
     shapes = tuple(x.shape for x in maps)
     options = dataclasses.replace(options, has_levels=levels is not None, map_shapes=shapes)
     return (_prroi_plain.pool if options.implementation == "xla" else _native)(maps, rois, options)

@@ -20,6 +20,7 @@ class Options(_ffi.Options):
     spatial_scales: tuple[float, ...]  # One for each map.
     channels_first: bool
     aligned: bool
+    finest_scale: float | None = None  # If the boxes' sizes choose their levels.
     # Whether a row of boxes starts with a level. Only those kernels know of `aligned`.
     has_levels: bool = False
     map_shapes: tuple[tuple[int, ...], ...] = ()  # For the backward kernel, which gets no map.

@@ -300,6 +300,15 @@ def test_vmap_over_a_sharded_stack(name, kind, rng):
     assert not collectives(compiled)
 
 
+@pytest.mark.transformation
+def test_a_computed_table_of_a_stack_on_an_explicit_mesh():
+    trees = [build_octree(clouds(n), 3, 1, capacity=PADDED) for n in range(4)]
+    with jax.set_mesh(mesh_of("Explicit")):
+        placed = jax.device_put(octree.stack(trees), jax.P("a"))
+        found = jax.jit(jax.vmap(lambda tree: tree.neighbors(3, 5, nonempty=True)))(placed)
+    np.testing.assert_array_equal(found, [tree.neighbors(3, 5, nonempty=True) for tree in trees])
+
+
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize(
     ("tree", "channels"), [(build_octree([[]], 3, 0), 2), (TREE, 0)], ids=["no-rows", "no-channels"]

@@ -1,6 +1,7 @@
 """Pyramids and `aligned`, beside their cases in the contract of tests/test_prroi.py."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,18 @@ def test_the_layers_pass_their_options_on(rng):
             assert_close(call(pyramid, maps, rois, *given), expected)
         expected, _ = pyramid_reference(maps[:1], rois, (2, 2), [1], np.zeros(9), **options)
         assert_close(call(layers.PrRoIPool(2, **options), maps[0], rois), expected)
+
+
+def test_a_layer_that_was_pickled_without_aligned_still_pools(rng):
+    x, rois = make_case("single", (1, 5, 5, 2), 3).make(rng, np.dtype("f4"))
+    for package in (jax_ops.nnx, jax_ops.linen):
+        layer = package.PrRoIPool(2)
+        del vars(layer)["aligned"]
+        stored = pickle.dumps(layer, protocol=2).replace(b"._prroi\n", b"._layers\n")
+        assert b"._layers\nPrRoIPool" in stored
+        layer = pickle.loads(stored)
+        found = layer(x, rois) if package is jax_ops.nnx else layer.apply({}, x, rois)
+        assert_equal(found, prroi_pool(x, rois, 2))
 
 
 @pytest.mark.transformation

@@ -194,13 +194,16 @@ class Reader {
       const BoxTable<A>* table;
       int64_t bin;
     };
-    // A bin below the map starts at its height.
-    const int64_t channels = problem_.channels, bands = problem_.height / kBandRows + 1;
     if (tables.regular().size() * parts == 0) return;
-    const Bands<Row> rows((tables.regular().back()->image + 1) * bands, [&](auto add) {
+    const int64_t channels = problem_.channels, images = tables.regular().back()->image + 1;
+    // Where boxes are scarce the bands are taller, or they would outnumber the rows of bins.
+    const int64_t count = tables.regular().size() * problem_.format.bins_down;
+    const int64_t band_rows = std::max(kBandRows, images * problem_.height / count);
+    const int64_t bands = problem_.height / band_rows + 1;  // A bin may start below the last row.
+    const Bands<Row> rows(images * bands, [&](auto add) {
       for (const BoxTable<A>* table : tables.regular()) {
         for (int64_t bin = 0; bin < problem_.format.bins_down; ++bin) {
-          add(table->image * bands + table->rows[bin].first / kBandRows, Row{table, bin});
+          add(table->image * bands + table->rows[bin].first / band_rows, Row{table, bin});
         }
       }
     });

@@ -96,8 +96,9 @@ class Spreader {
   void ChannelsFirst() {
     const int64_t channels = problem_.channels, bins = problem_.bins();
     const int64_t parts = CeilDiv(channels, kPartChannels);
-    // Boxes that cross a cut are transposed on both sides, so there are few.
-    const int64_t pieces = std::min(bands_, CeilDiv(2 * workers_.count(), images_ * parts));
+    // Boxes that cross a cut are transposed on both sides, so a piece has several bands.
+    const int64_t pieces =
+        std::min(CeilDiv(bands_, 4), CeilDiv(2 * workers_.count(), images_ * parts));
     WorkerScratch<A> cotangents(workers_);
     workers_.ForEach(images_ * parts * pieces, cost_, [&](int64_t task, int worker) {
       const int64_t image = task / (parts * pieces), piece = task % pieces;
@@ -107,15 +108,21 @@ class Spreader {
           piece * bands_ / pieces * kBandRows,
           std::min((piece + 1) * bands_ / pieces * kBandRows, problem_.height)};
       const auto boxes = tables_.OfImage(image);
-      A* transposed = cotangents.Reserve(worker, boxes.size() * bins * count);
-      const auto dy = [&](const BoxTable<A>* const& table) {
-        return transposed + (&table - boxes.data()) * bins * count;
-      };
-      for (const BoxTable<A>* const& table : boxes) {
-        if (table->down.end <= rows.first || table->down.first >= rows.end) continue;
-        const T* own = static_cast<const T*>(problem_.pooled) + table->offsets[kPooled];
-        Transpose(own + channel * bins, bins, dy(table), count, count, bins);
+      // Where each box's bins start. One that does not reach these rows takes no room.
+      std::vector<int64_t> starts(boxes.size() + 1);
+      for (size_t box = 0; box < boxes.size(); ++box) {
+        const bool reaches = boxes[box]->down.end > rows.first && boxes[box]->down.first < rows.end;
+        starts[box + 1] = starts[box] + (reaches ? bins * count : 0);
       }
+      A* transposed = cotangents.Reserve(worker, starts.back());
+      for (size_t box = 0; box < boxes.size(); ++box) {
+        if (starts[box + 1] == starts[box]) continue;
+        const T* own = static_cast<const T*>(problem_.pooled) + boxes[box]->offsets[kPooled];
+        Transpose(own + channel * bins, bins, transposed + starts[box], count, count, bins);
+      }
+      const auto dy = [&](const BoxTable<A>* const& table) {
+        return transposed + starts[&table - boxes.data()];
+      };
       SumPlanes(image, rows, channel, count, dy, worker);
     });
   }

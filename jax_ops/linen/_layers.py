@@ -11,6 +11,7 @@ from jax_ops._layers import common, resblock
 from jax_ops._layers.common import Initializer, PromoteDtype
 from jax_ops._resblock import TimeEmbeddingNorm
 from jax_ops.linen._parameters import Parameters, declare
+from jax_ops.linen._prroi import PrRoIPool  # noqa: F401  # Older pickles look for it here.
 
 
 class Dropout(nn.Dropout):

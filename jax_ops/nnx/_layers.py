@@ -15,6 +15,7 @@ from jax_ops._layers import common, resblock
 from jax_ops._layers.common import Initializer, PromoteDtype
 from jax_ops._resblock import TimeEmbeddingNorm
 from jax_ops.nnx._parameters import Metadata, Parameters, add_parameters, read_parameters
+from jax_ops.nnx._prroi import PrRoIPool  # noqa: F401  # Older pickles look for it here.
 
 
 class Dropout(nnx.Dropout):

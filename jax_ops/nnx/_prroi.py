@@ -26,6 +26,8 @@ class PrRoIPool(nnx.Module):
         (1, 7, 7, 8)
     """
 
+    aligned = False  # For a layer that was pickled without it.
+
     def __init__(
         self,
         output_size: int | Sequence[int],

@@ -70,9 +70,9 @@ def of_rows(around_parents: AnyArray, extents: Extents, rows: AnyArray) -> AnyAr
     taps, octant = _sources(extents)
     xp = module_of(around_parents, rows)
     own = gather(around_parents, rows >> 3, fill=-1)
-    columns, places = (xp.take(table, rows & 7, axis=0, mode="clip") for table in (taps, octant))
+    columns, places = gather(taps, rows & 7), gather(octant, rows & 7)
     # One flat lookup fuses with the rest, where `take_along_axis` would store its indices.
-    starts = xp.arange(len(rows))[:, None] * own.shape[1]
+    starts = xp.arange(rows.shape[0])[:, None] * own.shape[1]
     parents = xp.take(own.ravel(), starts + columns.astype(starts.dtype), mode="clip")
     return xp.maximum(8 * parents + places, -1)
 
