@@ -99,6 +99,7 @@ def test_the_published_ddpm_samples_and_fine_tunes(run):
     assert before < 0.2 and after < 0.2 and after != before  # Predicting no noise would give 1.
 
 
+@pytest.mark.filterwarnings("ignore:The `local_dir_use_symlinks`")  # diffusers still passes it.
 def test_the_published_ddpm_matches_diffusers(standard_promotion, rng):
     weights, torch = safetensors.numpy.load_file(published_ddpm()), peer("torch")
     theirs = peer("diffusers").UNet2DModel.from_pretrained(unet.REPOSITORY, low_cpu_mem_usage=False)
