@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks import results
-from benchmarks.results import Result, Run
+from benchmarks.results import RIVALS, Result, Run
 
 DOCS = pathlib.Path(__file__).resolve().parents[1] / "docs"
 PAGE, CHART = DOCS / "benchmarks.md", DOCS / "benchmarks.png"
@@ -38,7 +38,7 @@ def _speeds(chosen: Iterable[Result]) -> str:
     for result in chosen:
         if (ours := result.best("ours")) and (rival := result.best_rival()):
             floor = result.speed_up("floor")
-            figures = ours.median * 1e3, rival.median / ours.median, floor and 1 / floor
+            figures = ours.median * 1e3, result.lead(), floor and 1 / floor
             time, lead, over_floor = map(_number, figures)
             names = {"twin": "Our twin", "plain": f"Plain JAX: {rival.name}"}
             name = names.get(rival.role, rival.name)
@@ -78,12 +78,13 @@ def _variants() -> str:
 def _memory() -> str:
     rows = []
     for result in _load("standard").results:
-        ours, *others = (each for each in result.measurements if each.role != "floor")
+        ours = result.measurements[0]
+        rivals = [each for each in result.measurements if each.role in RIVALS]
         if ours.saved is None:
             continue
         cells = []
         for figure in ("saved", "temporary", "peak"):
-            of_rivals = (getattr(each, figure) for each in others if each.role != "variant")
+            of_rivals = (getattr(each, figure) for each in rivals)
             least = min((size for size in of_rivals if size is not None), default=None)
             for size in (getattr(ours, figure), least):
                 cells.append("" if size is None else f"{size / result.input_bytes:.1f}")

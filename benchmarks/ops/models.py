@@ -1,7 +1,6 @@
 """Training steps of models in which our op is a small part: a transformer block, and QAT."""
 
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +10,7 @@ import numpy as np
 from benchmarks.workload import Contestant, Disagreement, Role, Workload, normal
 
 
-def _contestant(
-    name: str, role: Role, model: Any, x: jax.Array, check: Callable[[Any, Any], None]
-) -> Contestant:
+def _contestant(name: str, role: Role, model: Any, x: jax.Array) -> Contestant:
     """Its step gives the result, and the norm of the gradients of the result's mean square."""
     from flax import nnx  # Here, so that the other workloads run without it.
 
@@ -30,7 +27,7 @@ def _contestant(
         gradients, y = jax.grad(loss, has_aux=True)(params)
         return y, jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
 
-    return Contestant(name, role, (*states, x), forward, step, check=check)
+    return Contestant(name, role, (*states, x), forward, step, check=_check_sizes)
 
 
 def _check_sizes(found: Any, expected: Any) -> None:
@@ -77,7 +74,7 @@ def transformer(dtype: str, batch: int = 4, tokens: int = 512, width: int = 768)
     def contestant(name: str, role: Role, layers: Any, generator: str) -> Contestant:
         rngs = nnx.Rngs(params=0, dropout=jax.random.key(1, impl=generator))
         model = Block(layers.Dropout, layers.dot_product_attention, rngs)
-        return _contestant(name, role, model, x, _check_sizes)
+        return _contestant(name, role, model, x)
 
     contestants = [
         contestant("jax_ops", Role.OURS, our_nnx, "threefry2x32"),
@@ -99,7 +96,7 @@ def quantised_resnet(dtype: str, batch: int = 8, side: int = 112) -> Workload:
             model, weight_bits=4, input_bits=8, implementation=implementation
         )
         nnx.jit(lambda own: own(x))(quantised)  # The first batch sets the steps.
-        return _contestant(name, role, quantised, x, _check_sizes)
+        return _contestant(name, role, quantised, x)
 
     contestants = [
         contestant("jax_ops", Role.OURS, "auto"),

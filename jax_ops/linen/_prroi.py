@@ -6,8 +6,8 @@ import jax
 from flax import linen as nn
 from jax.typing import ArrayLike
 
-import jax_ops
 from jax_ops._checks import Implementation
+from jax_ops._layers import prroi
 from jax_ops._prroi import Layout
 
 
@@ -39,15 +39,7 @@ class PrRoIPool(nn.Module):
         Returns:
             `(*rois.shape[:-1], ph, pw, C)`.
         """
-        return jax_ops.prroi_pool(
-            x,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            layout=self.layout,
-            implementation=self.implementation,
-            aligned=self.aligned,
-        )
+        return prroi.pool(self, x, rois)
 
 
 class PrRoIPyramid(nn.Module):
@@ -84,14 +76,4 @@ class PrRoIPyramid(nn.Module):
         Returns:
             `(*rois.shape[:-1], ph, pw, C)`.
         """
-        return jax_ops.prroi_pool_pyramid(
-            maps,
-            rois,
-            self.output_size,
-            self.spatial_scales,
-            finest_scale=self.finest_scale,
-            levels=levels,
-            aligned=self.aligned,
-            layout=self.layout,
-            implementation=self.implementation,
-        )
+        return prroi.pool_pyramid(self, maps, rois, levels)

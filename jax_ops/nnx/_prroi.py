@@ -6,8 +6,8 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-import jax_ops
 from jax_ops._checks import Checks, Implementation
+from jax_ops._layers import prroi
 from jax_ops._prroi import Layout, parse_scales
 
 
@@ -37,7 +37,9 @@ class PrRoIPool(nnx.Module):
         implementation: Implementation = "auto",
         aligned: bool = False,
     ) -> None:
-        self.output_size = Checks("PrRoIPool").integers("output_size", output_size, 2, 1)
+        self.output_size: int | Sequence[int] = Checks("PrRoIPool").integers(
+            "output_size", output_size, 2, 1
+        )
         self.spatial_scale, self.layout = spatial_scale, layout
         self.implementation, self.aligned = implementation, aligned
 
@@ -52,15 +54,7 @@ class PrRoIPool(nnx.Module):
         Returns:
             `(*rois.shape[:-1], ph, pw, C)`.
         """
-        return jax_ops.prroi_pool(
-            x,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            layout=self.layout,
-            implementation=self.implementation,
-            aligned=self.aligned,
-        )
+        return prroi.pool(self, x, rois)
 
 
 class PrRoIPyramid(nnx.Module):
@@ -93,8 +87,9 @@ class PrRoIPyramid(nnx.Module):
         implementation: Implementation = "auto",
     ) -> None:
         check = Checks("PrRoIPyramid")
-        self.output_size = check.integers("output_size", output_size, 2, 1)
-        self.spatial_scales, self.finest_scale = parse_scales(check, spatial_scales), finest_scale
+        self.output_size: int | Sequence[int] = check.integers("output_size", output_size, 2, 1)
+        self.spatial_scales: Sequence[float] = parse_scales(check, spatial_scales)
+        self.finest_scale = finest_scale
         self.aligned, self.layout, self.implementation = aligned, layout, implementation
 
     def __call__(
@@ -111,14 +106,4 @@ class PrRoIPyramid(nnx.Module):
         Returns:
             `(*rois.shape[:-1], ph, pw, C)`.
         """
-        return jax_ops.prroi_pool_pyramid(
-            maps,
-            rois,
-            self.output_size,
-            self.spatial_scales,
-            finest_scale=self.finest_scale,
-            levels=levels,
-            aligned=self.aligned,
-            layout=self.layout,
-            implementation=self.implementation,
-        )
+        return prroi.pool_pyramid(self, maps, rois, levels)
