@@ -140,6 +140,7 @@ class TestContract(Contract):
         "deconv-groups": make_case(True, (3, 2, 1), 1, False, groups=2),
         "deconv-stride-2": make_case(True, (3, 3, 3), 2, True),
         "to-the-roots": make_case(False, (2, 2, 2), 2, False, fine=1),
+        "deconv-few-rows": make_case(True, (3, 3, 3), 1, True, fine=1),
         "1-to-17-channels": make_case(False, (3, 3, 3), 1, False, widths=(1, 17)),
         "17-to-3-channels": make_case(False, (3, 3, 3), 1, True, widths=(17, 3)),
         "no-points": make_case(False, (3, 3, 3), 1, True, tree=build_octree([[]], 3, 1)),

@@ -74,7 +74,9 @@ PTX = [
 class TestContract(Contract):
     cases = {"table": make_case(22, 31, 5, 6, 7, np.float32)}
     edges = {
-        "more-blocks-than-outputs": make_case(1500, 3, 40, 2, 3),
+        "more-blocks-than-outputs": make_case(1500, 3, 40, 9, 11),
+        "few-rows": make_case(30, 3, 700, 2, 19, np.float32),
+        "few-rows-beside-those-of-x": make_case(9000, 40, 3, 3, 2),
         "one-channel": make_case(50, 40, 3, 1, 1),
         "many-blocks": make_case(1500, 2700, 27, 3, 17),
         "many-repeats": make_case(2, 700, 2, 17, 3, np.float32),

@@ -4,6 +4,7 @@
 
 #include "common/cpu/transpose.h"
 #include "common/registry.h"
+#include "sparse_conv/cpu_few_rows.h"
 #include "sparse_conv/cpu_pairs.h"
 #include "sparse_conv/cpu_tile.h"
 
@@ -178,6 +179,7 @@ class Convolution {
 template <Pass kPass>
 void Run(Call& call, Workers& workers) {
   const Problem problem = Parse(call, kPass);
+  if (HasFewRows(problem, kPass)) return RunOnFewRows(problem, kPass, workers);
   WithFloatType(problem.dtype, [&]<typename T>() {
     Convolution<T>(problem, kPass == Pass::kTransposed, workers).Run();
   });

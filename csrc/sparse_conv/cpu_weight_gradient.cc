@@ -1,6 +1,7 @@
 // The weight gradient of sparse convolution on the CPU. A task sums some taps over one split of the
 // rows; the splits, which depend on the shapes alone, are then added in order.
 #include "common/registry.h"
+#include "sparse_conv/cpu_few_rows.h"
 #include "sparse_conv/cpu_pairs.h"
 #include "sparse_conv/cpu_tile.h"
 
@@ -146,6 +147,9 @@ class WeightGradient {
 void Run(Call& call, Workers& workers) {
   const Problem problem = Parse(call, Pass::kWeightGradient);
   if (problem.weight_size == 0) return;
+  if (HasFewRows(problem, Pass::kWeightGradient)) {
+    return RunOnFewRows(problem, Pass::kWeightGradient, workers);
+  }
   WithFloatType(problem.dtype, [&]<typename T>() { WeightGradient<T>(problem, workers).Run(); });
 }
 
