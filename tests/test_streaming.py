@@ -10,7 +10,7 @@ import pytest
 from test_group_norm import make_case
 
 import jax_ops
-from support import assert_close, value_and_vjp
+from support import assert_close, normal, value_and_vjp
 
 
 def large(row, dtype, seed=0):
@@ -89,3 +89,13 @@ def test_prroi(layout, row, dtype_name, rng):
     x = large(row, dtype_name)
     rois = rng.uniform((-2, -2, 20, 20), (10, 10, 37, 35), (len(x), 2, 4)).astype(np.float32)
     assert_same_in_pieces(jax.jit(step), x, rois)
+
+
+@pytest.mark.parametrize(("channels", "dtype_name"), [(48, "float32"), (96, "bfloat16")])
+def test_prroi_with_many_boxes(channels, dtype_name, rng):
+    x = normal(rng, (20, 20, channels), jnp.dtype(dtype_name))
+    count = len(large((7, 7, channels), dtype_name))
+    rois = rng.uniform((-2, -2, 10, 10), (10, 10, 22, 22), (count, 4)).astype(np.float32)
+    pool = functools.partial(jax_ops.prroi_pool, x, output_size=7)
+    pieces = [np.asarray(pool(piece)) for piece in np.array_split(rois, 16)]
+    assert np.asarray(pool(rois)).tobytes() == np.concatenate(pieces).tobytes()
