@@ -145,7 +145,9 @@ if(build_cuda)
   set_target_properties(cuda_kernels PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_link_libraries(cuda_kernels PRIVATE settings)
   target_compile_options(cuda_kernels PRIVATE --fmad=false)
-  if(JAX_OPS_EMULATOR)  # The tests' build is always strict, since a spill is a fault to them.
+  if(NOT JAX_OPS_EMULATOR)  # The cache would not restore the PTX that the tests' build keeps.
+    set_target_properties(cuda_kernels PROPERTIES CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+  else()  # The tests' build is always strict, since a spill is a fault to them.
     # nvcc drops empty initialisers on the way to the host compiler, which would then miss them.
     target_compile_options(cuda_kernels PRIVATE --Werror=all-warnings
       -Xcompiler=-Wall,-Wextra,-Werror,-Wno-missing-field-initializers

@@ -12,6 +12,7 @@ TESTED_CARDS := 75-real;80-real;90
 CARDS ?= $(or $(JAX_OPS_CUDA_ARCHITECTURES),$(if $(HAS_CARD),native,$(TESTED_CARDS)))
 # Another version of CMake would order the compiler's flags otherwise, and ccache would find nothing.
 PACKAGE_CHECK := CMAKE_EXECUTABLE="$(abspath $(BIN))/cmake" $(BIN)/python -m tools.package_check
+GPU_COMPILER := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler.stamp)
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
@@ -20,6 +21,7 @@ SHOW_PROGRESS := grep --line-buffered -vE '^ *(-- |\*\*\* |(Using|Looking|Obtain
 
 .PHONY: run example peers check check-cuda test test-all lint format docs bench build test-build
 .PHONY: budgets gpu-wheels gpu-check arm-check clang-check cuda12-check wheel package-check clean
+.PHONY: beside-the-build
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -34,12 +36,15 @@ check: build $(VENV)/dev.stamp
 	$(BIN)/python -m pytest -n auto --dist worksteal tests/test_$(or $(OP),$(error Name an op, as in OP=lsq)).py
 
 # The same for its CUDA kernels, in the emulator.
-check-cuda: test-build
+check-cuda: test-build $(VENV)/dev.stamp
 	JAX_OPS_EMULATE=_emulator $(BIN)/python -m pytest -n auto --dist worksteal \
 	  tests/test_$(or $(OP),$(error Name an op, as in OP=lsq)).py -m "not large and not huge and not transformation"
 
-test: lint test-build $(if $(shell command -v nvcc),$(VENV)/gpu-compiler.stamp)
+test: lint test-build $(GPU_COMPILER)
 	$(BIN)/python -m pytest -n auto --dist worksteal
+
+# What .ci/run can do while the kernels compile.
+beside-the-build: peers lint $(GPU_COMPILER) $(VENV)/docs.stamp
 
 # Every combination of case, dtype and transformation, of which `make test` takes a sample.
 test-all:
@@ -77,12 +82,12 @@ build: $(VENV)/tools.stamp
 	  --editable . --config-settings=build-dir=build/dev 2>&1 | $(SHOW_PROGRESS)
 
 # Every instruction set, CUDA if there is an nvcc, the CUDA emulator and the sanitizers' modules.
-test-build: $(VENV)/dev.stamp
+test-build: $(VENV)/tools.stamp
 	@JAX_OPS_EMULATOR=ON $(MAKE) --no-print-directory build SETS=all \
 	  CUDA=$(or $(JAX_OPS_CUDA),AUTO) CARDS="$(TESTED_CARDS)"
 
 # The instructions, registers and blocks of the CUDA kernels' main loops, beside their budgets.
-budgets: test-build
+budgets: test-build $(VENV)/dev.stamp
 	$(BIN)/python -m tools.kernel_budgets
 
 # Uses the machine's own Python and packages, and no network.

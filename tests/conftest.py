@@ -1,3 +1,4 @@
+import atexit
 import gc
 import hashlib
 import os
@@ -20,6 +21,11 @@ if jax.__version__.startswith("0.10."):
 # These two save a tenth of the time, which goes mostly into tracing and lowering.
 gc.set_threshold(200_000, 20, 100)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
+# A process would otherwise spend seconds on collecting JAX's caches as it ends.
+atexit.register(gc.freeze)
+# In the processes that start from here, idle threads must not spin on a core that a test needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 # All test processes share what they compile. A sharded program's key does not cover the code that
 # builds its shards, so the folder changes with that code.

@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 import pathlib
 import re
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import pytest
 
 import jax_ops
 from jax_ops._ffi import backends
-from sampling import EXHAUSTIVE
+from sampling import EXHAUSTIVE, SEED
 from support import (
     assert_equal,
     normal,
@@ -39,27 +40,34 @@ FAULTS = [
 ]
 CPU = jax.devices("cpu")[0]
 PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
+# In `-k`, "numerics" is the marker. The recorded vectors are too large for the sanitizer's speed.
+UNDER_THE_SANITIZER = "numerics and not mismatched" + ("" if EXHAUSTIVE else " and not recorded")
 
 
-def run_emulated(seed, markers, names, module="_emulator", **environment):
+def run_emulated(schedule, markers, names, module="_emulator", **environment):
+    """The schedules change with the commit, as the sample does."""
     files = (f"tests/test_{op}.py" for op in (*OPS, "ordered_sum", "prroi_pyramid"))
+    seed = zlib.crc32(SEED.encode()) % 1000 + schedule
     environment |= {"JAX_OPS_EMULATE": module, "JAX_OPS_EMULATOR_SEED": str(seed)}
-    run_pytest("-s", *files, "-m", markers, "-k", names, **environment)
+    run_pytest("-s", *files, "-m", markers, "-k", f"{KERNELS_ONLY} and ({names})", **environment)
 
 
 def test_the_ops_tests():
-    run_emulated(0, "not large and not huge and not transformation", KERNELS_ONLY)
+    """Values that the sanitizer's run checks are checked again only by `make test-all`."""
+    names = "test_" if EXHAUSTIVE else f"not ({UNDER_THE_SANITIZER})"
+    run_emulated(0, "not large and not huge and not transformation", names)
 
 
-def test_their_values_under_two_more_schedules_and_address_sanitizer():
-    """The first of those is on sm_75, whose convolutions differ by their dtype."""
-    values = f"{KERNELS_ONLY} and not mismatched"
-    fewer = "not float64"
+def test_their_values_under_address_sanitizer():
+    run_emulated(1, "numerics", UNDER_THE_SANITIZER, "_emulator_asan", **sanitizer_environment())
+
+
+def test_their_values_on_sm_75():
+    """Its convolutions differ by their dtype."""
+    names = "not mismatched and not float64"
     if not EXHAUSTIVE:
-        values += " and not recorded"
-        fewer += " and (test_sparse_conv or (TestContract or ordered_sum) and bfloat16)"
-    run_emulated(1, "numerics", f"{values} and {fewer}", JAX_OPS_EMULATOR_SM="75")
-    run_emulated(2, "numerics", values, "_emulator_asan", **sanitizer_environment())
+        names += " and (test_sparse_conv or (TestContract or ordered_sum) and bfloat16)"
+    run_emulated(2, "numerics", names, JAX_OPS_EMULATOR_SM="75")
 
 
 def test_the_emulator_stands_in_when_asked():

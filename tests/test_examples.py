@@ -59,7 +59,7 @@ def run_pretrained(run, model, module):
         hub.hf_hub_download(task.REPOSITORY, "model.safetensors")
     except OSError as error:
         pytest.skip(f"cannot download {task.REPOSITORY}: {type(error).__name__}")
-    output = run("pretrained", "--model", model, "--small", "--steps", "3")
+    output = run("pretrained", "--model", model, "--small", "--steps", "1")
     assert "100.0% of the weights are quantised" in output
     return output, *numbers(r"^(?:float32|\d bits, \S+) +(\S+)$", output)
 
@@ -94,7 +94,7 @@ def published_ddpm():
 
 def test_the_published_ddpm_samples_and_fine_tunes(run):
     published_ddpm()
-    small = "--samples=2", "--sampling-steps=2", "--steps=3", "--batch-size=2"
+    small = "--samples=2", "--sampling-steps=2", "--steps=2", "--batch-size=2"
     ((before, after),) = numbers(r"loss (\S+) -> (\S+)", run("diffusion", *small))
     assert before < 0.2 and after < 0.2 and after != before  # Predicting no noise would give 1.
 

@@ -20,6 +20,8 @@ assert folder.is_relative_to(sys.prefix) and (folder / "py.typed").exists(), fol
 assert any(folder.glob("_cuda.*")) == (sys.argv[1] == "True"), sorted(folder.iterdir())
 print("Python", sys.version.split()[0], "with jax", jax.__version__)
 """
+# As deep in the source as the Makefile's build, so that ccache finds its objects.
+_SHARING_OBJECTS = "--config-settings=build-dir=build/wheel"
 
 
 class Place:
@@ -63,10 +65,7 @@ class Place:
 
     def build_wheel(self, sdist: pathlib.Path) -> pathlib.Path:
         """A manylinux wheel. auditwheel fails if it needs a library that such a wheel may not."""
-        # As deep in the source as the Makefile's build, so that ccache finds its objects.
-        self.pip(
-            "wheel", "--no-deps", "--no-cache-dir", "--config-settings=build-dir=build/wheel", sdist
-        )
+        self.pip("wheel", "--no-deps", "--no-cache-dir", _SHARING_OBJECTS, sdist)
         self.install("auditwheel", "patchelf")
         with_patchelf = os.pathsep.join([str(self.folder / "venv/bin"), self.variables["PATH"]])
         plain = next(self.folder.glob("*.whl"))
@@ -135,8 +134,9 @@ def check_newest(folder: pathlib.Path, python: str) -> None:
     files = [f"tests/test_{name}.py" for name in (*OPS, "partitioner")]
     chosen = "TestContract or (test_partitioner and (lsq or not random))"
     if not os.environ.get("JAX_OPS_EXHAUSTIVE"):
-        # An edge case changes the kernel's shapes, and nothing that depends on JAX's version.
-        chosen = f"({chosen}) and {KERNELS_ONLY} and not test_edges"
+        # These try the kernels' own code, which is the same under every version of JAX.
+        of_the_kernels = "test_edges or test_every_dtype or mismatched"
+        chosen = f"({chosen}) and {KERNELS_ONLY} and not ({of_the_kernels})"
     place.python(*pytest, *files, "-k", chosen)
 
     place.install(f"{wheel}[flax]", "optax", "orbax-checkpoint")  # It may need an earlier JAX.
@@ -162,9 +162,10 @@ def check_routes(folder: pathlib.Path, python: str) -> None:
         }.items():
             print(f"\n{route}, {'with' if nvcc else 'without'} nvcc", flush=True)
             place = Place(folder / f"{route}-{nvcc}", python, nvcc)
-            place.install(
-                "--no-cache-dir", place.build_wheel(sdist) if route == "wheel" else source
-            )
+            if route == "wheel":
+                place.install_wheel(place.build_wheel(sdist))
+            else:
+                place.install("--no-cache-dir", _SHARING_OBJECTS, source)
             place.self_check()
             shutil.rmtree(place.folder)
 

@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#define JAX_OPS_SHARED __host__ __device__ __forceinline__
-#else
 // Marks mathematics that CPU and CUDA kernels both use.
+#if defined(__CUDACC__)
+#define JAX_OPS_SHARED __host__ __device__ __forceinline__
+#elif defined(__SANITIZE_ADDRESS__)  // The sanitizer would instrument every inlined copy.
+#define JAX_OPS_SHARED inline
+#else
 #define JAX_OPS_SHARED inline __attribute__((always_inline))
 #endif
 
