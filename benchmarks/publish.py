@@ -72,7 +72,7 @@ def _variants() -> str:
         ours, other = result.measurements
         figures = ours.median * 1e3, ours.median / other.median
         rows.append([result.label, result.description, other.name, *map(_number, figures)])
-    return _markdown(["Workload", "Input", "Beside", "ms", "Ratio of the times"], rows)
+    return _markdown(["Workload", "Input", "Variant", "Time, ms", "Over the variant's"], rows)
 
 
 def _memory() -> str:

@@ -28,11 +28,14 @@ def register_emulator(name="_emulator"):
     return backends.register("emulator", import_built(name), "cpu", prefix="jax_ops_emulated_")
 
 
+SANITIZER_PRELOAD = BUILD / "tests" / "asan_preload.txt"
+
+
 def sanitizer_environment():
-    if not (preload := BUILD / "tests" / "asan_preload.txt").exists():
+    if not SANITIZER_PRELOAD.exists():
         pytest.skip("the sanitizers' builds need GCC")
     return {
-        "LD_PRELOAD": preload.read_text().strip(),
+        "LD_PRELOAD": SANITIZER_PRELOAD.read_text().strip(),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=2",
     }
 

@@ -16,6 +16,7 @@ import jax_ops
 from jax_ops._ffi import backends
 from sampling import EXHAUSTIVE, SEED
 from support import (
+    SANITIZER_PRELOAD,
     assert_equal,
     normal,
     register_emulator,
@@ -54,7 +55,8 @@ def run_emulated(schedule, markers, names, module="_emulator", **environment):
 
 def test_the_ops_tests():
     """Values that the sanitizer's run checks are checked again only by `make test-all`."""
-    names = "test_" if EXHAUSTIVE else f"not ({UNDER_THE_SANITIZER})"
+    checks_all = EXHAUSTIVE or not SANITIZER_PRELOAD.exists()
+    names = "test_" if checks_all else f"not ({UNDER_THE_SANITIZER})"
     run_emulated(0, "not large and not huge and not transformation", names)
 
 

@@ -91,6 +91,11 @@ class TestContract(Contract):
         "no-taps": make_case(5, 6, 0, 4, 4),
         "no-x-channels": make_case(5, 6, 3, 0, 4),
         "no-y-channels": make_case(5, 6, 3, 4, 0),
+        # On the CPU, tables of up to 32 rows have kernels of their own.
+        "many-rows-and-no-x-rows": make_case(0, 40, 3, 4, 4),
+        "many-rows-and-no-taps": make_case(5, 40, 0, 4, 4),
+        "many-rows-and-no-x-channels": make_case(5, 40, 3, 0, 4),
+        "many-rows-and-no-y-channels": make_case(5, 40, 3, 4, 0),
     }
     layouts = {"stack": Layout(convolve_stack, make_stack, "i,,i->i", shared_gradients=1)}
     larges = {
@@ -100,10 +105,11 @@ class TestContract(Contract):
 
 
 @pytest.mark.numerics
-def test_any_entry_is_safe_and_unused_rows_may_hold_nan(implementation, rng):
-    table = np.int32([[0, -(2**31), 2**31 - 1], [-1, 3, -3], [2, 2, -2]])
-    x, weight, dy = normal(rng, (3, 4)), normal(rng, (3, 4, 5)), normal(rng, (3, 5))
-    x[1] = dy[1] = np.nan
+@pytest.mark.parametrize("copies", [1, 20], ids=["few-rows", "many-rows"])
+def test_any_entry_is_safe_and_unused_rows_may_hold_nan(copies, implementation, rng):
+    table = np.tile(np.int32([[0, -(2**31), 2**31 - 1], [-1, 3, -3], [2, 2, -2]]), (copies, 1))
+    x, weight, dy = normal(rng, (3, 4)), normal(rng, (3, 4, 5)), normal(rng, (len(table), 5))
+    x[1] = dy[1::3] = np.nan
     y, vjp = reference(x, weight, table)
     op = functools.partial(
         sparse_conv, neighbors=table, precision="highest", implementation=implementation

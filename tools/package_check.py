@@ -135,7 +135,8 @@ def check_newest(folder: pathlib.Path, python: str) -> None:
     chosen = "TestContract or (test_partitioner and (lsq or not random))"
     if not os.environ.get("JAX_OPS_EXHAUSTIVE"):
         # These try the kernels' own code, which is the same under every version of JAX.
-        of_the_kernels = "test_edges or test_every_dtype or mismatched"
+        # Half precision stays, since the call layer treats it in its own way.
+        of_the_kernels = "test_edges or mismatched or (test_every_dtype and not float16)"
         chosen = f"({chosen}) and {KERNELS_ONLY} and not ({of_the_kernels})"
     place.python(*pytest, *files, "-k", chosen)
 
