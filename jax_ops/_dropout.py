@@ -168,12 +168,17 @@ def _parse_axes(check: Checks, axis: Any, shape: tuple[int, ...]) -> tuple[int, 
 
 
 def _key_words(key: jax.Array) -> jax.Array:
+    """Two words or four. Those that a key lacks count as zero."""
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if typed:
         # Reading a key's data does not use it up for jax.debug_key_reuse. This idle draw does.
         jax.random.bits(key, (0,), np.uint32)
     words = (jax.random.key_data(key) if typed else key).reshape(-1)[:4]
-    return jnp.pad(words, (0, 4 - words.size))
+    return jnp.pad(words, (0, words.size % 2))
+
+
+def _four_words(words: jax.Array) -> jax.Array:
+    return jnp.pad(words.reshape(-1), (0, 4 - words.size))
 
 
 def _clip_rate(rate: ArrayLike, dtype: Any) -> jax.Array:
@@ -212,7 +217,7 @@ class Dropping(NamedTuple):
 
     @classmethod
     def of(cls, key: jax.Array, rate: jax.Array, dtype: Any) -> "Dropping":
-        return cls(_key_words(key)[None], _clip_rate(rate, dtype)[None])
+        return cls(_four_words(_key_words(key))[None], _clip_rate(rate, dtype)[None])
 
     def apply(self, x: jax.Array) -> jax.Array:
         """In plain JAX."""
@@ -224,7 +229,7 @@ class Dropping(NamedTuple):
 
 def _plain_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Array:
     Checks("dropout").static("the mask", options.mask_shape)
-    draws = _philox.draws(key.reshape(4), options.first_index, options.mask_shape)
+    draws = _philox.draws(_four_words(key), options.first_index, options.mask_shape)
     threshold = jnp.round(rate.reshape(()).astype(jnp.float32) * 65536)
     return draws.astype(jnp.float32) >= threshold
 

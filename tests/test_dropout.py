@@ -271,18 +271,22 @@ def test_the_helpers_name_themselves_in_errors():
 
 
 @pytest.mark.numerics
-@pytest.mark.parametrize("length", [1, 3, 9, 32, 33, 700, 2048, 2049])
+@pytest.mark.parametrize(
+    ("length", "key_words"),
+    [(1, 2), (3, 4), (8, 2), (9, 1), (32, 3), (33, 2), (700, 4), (2048, 2), (2049, 4)],
+)
 @pytest.mark.parametrize("mapped", ["x", "x key", "key", "x rate"])
-def test_vmap_over_many_short_rows(length, mapped, rng):
+def test_vmap_over_many_short_rows(length, key_words, mapped, rng):
     """The CPU takes such rows in pieces of 2048 elements. These make two stacks of a few pieces."""
     batch = 2, 4500 // length + 3
     whole = {
         "x": normal(rng, (*batch, length)),
-        "key": rng.integers(2**32, size=(*batch, 4), dtype=np.uint32),
+        "key": rng.integers(2**32, size=(*batch, key_words), dtype=np.uint32),
         "rate": rng.uniform(0.1, 0.6, batch).astype(np.float32),
     }
     own = {name: name in mapped.split() for name in whole}
     x, key, rate = (np.where(own[n], array, array[:, :1]) for n, array in whole.items())
+    key = np.pad(key, ((0, 0), (0, 0), (0, 4 - key_words)))
     counters, k0, k1, k2, k3 = np.broadcast_arrays(
         np.arange(length, dtype=np.uint64) // 8, *np.moveaxis(key[:, :, None].astype("u8"), -1, 0)
     )

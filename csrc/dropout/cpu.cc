@@ -11,6 +11,12 @@
 namespace jax_ops::dropout {
 namespace {
 
+Stream StreamOf(const Problem& problem, const Offsets<kBuffers>& run) {
+  uint32_t key[4];
+  for (int word = 0; word < 4; ++word) key[word] = problem.KeyWord(run[kKey], word);
+  return Stream(key);
+}
+
 // Each of these loops calls apply(offsets, start, count, draws) for stretches that cover every run.
 
 void ForLongRuns(const Problem& problem, Workers& workers, auto apply) {
@@ -19,7 +25,7 @@ void ForLongRuns(const Problem& problem, Workers& workers, auto apply) {
   const auto process = [&](int64_t begin, int64_t end, int) {
     for (int64_t run = begin / length; run * length < end; ++run) {
       const auto offsets = problem.runs[run];
-      Stream stream(problem.key + offsets[kKey]);
+      Stream stream = StreamOf(problem, offsets);
       const int64_t stop = std::min(length, end - run * length);
       for (int64_t start = std::max<int64_t>(begin - run * length, 0); start < stop;) {
         const int count = std::min<int64_t>(Stream::kStretch, stop - start);
@@ -67,13 +73,18 @@ void ForShortRuns(const Problem& problem, const Stacks& stacks, Workers& workers
       const int64_t top = piece % pieces * piece_rows;
       const int rows = std::min<int64_t>(piece_rows, height - top);
       const auto offsets = stacks.Advance(stacks.starts[piece / pieces], top);
-      const uint32_t* key = problem.key + offsets[kKey];
       const uint64_t index = first_index + offsets[kIndex];
       if (!stacks.RowsShareDraws()) {
-        DrawShortRuns(key, stride[kKey], index, stride[kIndex], rows, length, draws);
+        const ShortRuns runs = {.key = problem.key + offsets[kKey],
+                                .key_words = problem.key_words,
+                                .key_stride = stride[kKey],
+                                .index = index,
+                                .index_stride = stride[kIndex],
+                                .length = length};
+        runs.Draw(rows, draws);
       } else if (piece == begin || top == 0) {
         uint16_t room[Stream::RoomFor(kPieceDraws)];
-        const uint16_t* row = Stream(key).Draw(index, length, room);
+        const uint16_t* row = StreamOf(problem, offsets).Draw(index, length, room);
         for (int copy = 0; copy < rows; ++copy) std::copy_n(row, length, draws + copy * length);
       }
       const int stretches = is_one_stretch ? 1 : rows;

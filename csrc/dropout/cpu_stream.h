@@ -8,6 +8,11 @@ namespace jax_ops::dropout {
 
 using Words = Vec<uint64_t>;
 
+// The four draws of two of a state's words, in each lane.
+JAX_OPS_INLINE Words JoinWords(Words first, Words second) {
+  return (first & 0xffffffff) | second << 32;
+}
+
 // Draws for a short stretch at a time, so that the next stretch of x arrives meanwhile.
 class Stream {
  public:
@@ -65,8 +70,8 @@ class Stream {
       });
     });
     Unroll<kChains>([&](auto chain) JAX_OPS_INLINE_LAMBDA {
-      const Words front = (states[chain][0] & 0xffffffff) | states[chain][1] << 32;
-      const Words back = (states[chain][2] & 0xffffffff) | states[chain][3] << 32;
+      const Words front = JoinWords(states[chain][0], states[chain][1]);
+      const Words back = JoinWords(states[chain][2], states[chain][3]);
       const Words ordered[] = {Shuffle<Interleaved<0>>(front, back),
                                Shuffle<Interleaved<1>>(front, back)};
       uint16_t* to = draws + chain * kCounters * kDrawsPerCounter;

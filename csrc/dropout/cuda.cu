@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     piece.end = Least(p.run_length - start, plan.piece_size);
     piece.first_counter = index / kDrawsPerCounter + skipped / kDrawsPerCounter;
     JAX_OPS_UNROLL
-    for (int word = 0; word < 4; ++word) piece.key[word] = p.key[offsets[kKey] + word];
+    for (int word = 0; word < 4; ++word) piece.key[word] = p.KeyWord(offsets[kKey], word);
     piece.effect =
         std::is_same_v<T, bool> ? Effect<A>{Threshold(rate), 1} : EffectOf(rate, p.upscale);
     const bool is_whole = piece.begin == 0 && piece.end % kDrawsPerCounter == 0;

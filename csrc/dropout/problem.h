@@ -13,7 +13,8 @@ struct Problem {
   DType dtype;  // Of `out`: bool for a mask.
   bool upscale;
   const void* x;
-  const uint32_t* key;  // Four words.
+  const uint32_t* key;
+  int key_words;  // Two or four. Most keys have two, and padding many of them is slow.
   const void* rate;     // Has the wide type of `dtype`.
   void* out;
   Origin origin;
@@ -22,6 +23,9 @@ struct Problem {
   int64_t run_length;
 
   JAX_OPS_SHARED uint64_t FirstIndex() const { return first_index + origin.Index(); }
+  JAX_OPS_SHARED uint32_t KeyWord(int64_t offset, int word) const {
+    return word < key_words ? key[offset + word] : 0;
+  }
 };
 
 // A call for the mask alone has no x.
@@ -29,7 +33,8 @@ inline Problem Parse(Call& call, bool mask_only) {
   const Tensor& out = call.NextResult(mask_only ? "mask" : "y").OfScalars();
   mask_only ? out.OfType(DType::kBool) : out.OfFloatType();
   const Tensor& x = mask_only ? out : call.NextOperand("x").OfType(out.dtype).OfScalars();
-  const Tensor& key = call.NextOperand("key").OfType(DType::kUint32).OfShape({4});
+  const Tensor& key = call.NextOperand("key").OfType(DType::kUint32).OfShape({kAny});
+  Require(key.shape[0] == 2 || key.shape[0] == 4, "key must have 2 or 4 words");
   const Tensor& rate = call.NextOperand("rate").OfType(WideOf(out.dtype)).OfScalars();
   const Origin origin(call);
   call.Finish();
@@ -44,6 +49,7 @@ inline Problem Parse(Call& call, bool mask_only) {
           .upscale = !mask_only && call.attributes().Int("upscale"),
           .x = x.data,
           .key = key.As<uint32_t>(),
+          .key_words = int(key.shape[0]),
           .rate = rate.data,
           .out = out.data,
           .origin = origin,
