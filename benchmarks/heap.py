@@ -23,7 +23,11 @@ def keep_freed_memory() -> bool:
 
 
 def peak_bytes(run: Callable[[], Any]) -> int | None:
-    """How far resident memory rises during a call, whichever library allocates it."""
+    """How far resident memory rises during a call, whichever library allocates it.
+
+    glibc cannot be made to trim the end of another thread's arena, and what the call allocates
+    there is missed. With MALLOC_ARENA_MAX=1 in the environment there is no such arena.
+    """
     # JAX holds a program's temporaries until it has run another, and `run` would reuse them.
     (jnp.ones((256, 256)) @ jnp.ones((256, 256))).block_until_ready()
     time.sleep(0.05)  # Another thread frees them.

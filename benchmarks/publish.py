@@ -77,7 +77,7 @@ def _variants() -> str:
 
 def _memory() -> str:
     rows = []
-    for result in _load("standard").results:
+    for result in _load("memory").results:
         ours = result.measurements[0]
         rivals = [each for each in result.measurements if each.role in RIVALS]
         if ours.saved is None:

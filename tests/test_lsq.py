@@ -185,6 +185,16 @@ class TestContract(Contract):
 
 
 @pytest.mark.numerics
+@pytest.mark.parametrize("length", [2, 3, 5, 8, 15, 31])
+def test_each_of_many_tiny_rows_gets_its_own_step(length, dtype, rng):
+    """The CPU takes such rows a vector of steps at a time, in strips of 2048."""
+    case = make_case((2061, length), 0)
+    x, scale, zero_point = case.make(rng, dtype)
+    expected, _ = case.reference(x, scale, zero_point)
+    assert_close(case.op(x, scale, zero_point, implementation="ffi"), expected)
+
+
+@pytest.mark.numerics
 @pytest.mark.parametrize(**recorded("lsq"))
 def test_recorded_vectors(path, implementation):
     data = load(path)

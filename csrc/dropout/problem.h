@@ -14,8 +14,8 @@ struct Problem {
   bool upscale;
   const void* x;
   const uint32_t* key;
-  int key_words;  // Two or four. Most keys have two, and padding many of them is slow.
-  const void* rate;     // Has the wide type of `dtype`.
+  int key_words;     // Two or four. Most keys have two, and padding many of them is slow.
+  const void* rate;  // Has the wide type of `dtype`.
   void* out;
   Origin origin;
   uint64_t first_index;

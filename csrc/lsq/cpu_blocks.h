@@ -27,6 +27,16 @@ struct Alternating {
   constexpr int operator()(int lane) const { return kFirst + lane / 2 + lane % 2 * kCount; }
 };
 
+// Lane i of the result is values[sources[i]].
+template <typename V>
+JAX_OPS_INLINE V Permute(V values, Vec<IntLike<Lane<V>>> sources) {
+#ifdef __clang__
+  return __builtin_shufflevector(values, sources);
+#else
+  return __builtin_shuffle(values, sources);
+#endif
+}
+
 template <typename T, Convention kConvention, bool kBackward>
 class BlockPass {
  public:
@@ -36,8 +46,13 @@ class BlockPass {
   bool TryRun() const {
     const bool has_own_sums = p_.sharing == 1 && (!kBackward || p_.channel_stride[kSums] == 2);
     if (!has_own_sums || p_.channels == 1) return false;
-    if (p_.outer == 1 && 1 < p_.inner && p_.inner <= kLongestRun) return ByShortRuns(), true;
     const bool are_dense = p_.channel_stride[kScale] == 1 && p_.channel_stride[kZeroPoint] == 1;
+    if (p_.outer == 1 && 1 < p_.inner && p_.inner <= kLongestRun) {
+      if constexpr (!kBackward) {
+        if (are_dense && p_.inner < kTinyRun && p_.inner != kLanes<A>) return ByTinyRuns(), true;
+      }
+      return ByShortRuns(), true;
+    }
     const bool has_few_rows = p_.outer <= (p_.members.size() > 1 ? kMostRows : kMostRows / 4);
     if (p_.inner == 1 && are_dense && has_few_rows && p_.channels >= kLanes<A>) {
       return ByFewRows(), true;
@@ -52,6 +67,7 @@ class BlockPass {
 
   // Sums of so few terms are accurate in float32.
   static constexpr int64_t kLongestRun = 512, kMostRows = 256;
+  static constexpr int kTinyRun = 2 * kLanes<A>;
 
   // What belongs to a member's channels, from `first` on.
   struct Channels {
@@ -125,6 +141,31 @@ class BlockPass {
         }
       }
     });
+  }
+
+  // Runs that would leave much of a vector empty. So many runs as there are lanes fill whole
+  // vectors, over which their parameters are spread. The backward pass would have to gather its
+  // sums again, which costs what this saves.
+  void ByTinyRuns() const {
+    const int length = p_.inner;
+    Vec<IntLike<A>> run_of_lane[kTinyRun] = {};
+    for (int at = 0; at < length * kLanes<A>; ++at) {
+      run_of_lane[at / kLanes<A>][at % kLanes<A>] = at / length;
+    }
+    constexpr int64_t kWidth = 2048;
+    ForStrips(kWidth, kWidth * length,
+              [&](const Elements runs, const Channels own, int64_t count, int) {
+                ForVectors<A>(count, [&](int64_t first, auto group) JAX_OPS_INLINE_LAMBDA {
+                  const V scales = Load(own.scale + first, group);
+                  const V zero_points = Load(own.zero_point + first, group);
+                  const int64_t size = std::min<int64_t>(kLanes<A>, count - first) * length;
+                  ForVectors<A>(size, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
+                    const auto sources = run_of_lane[uint64_t(at) / kLanes<A>];
+                    runs.Write(first * length + at, lanes, Permute(scales, sources),
+                               Permute(zero_points, sources));
+                  });
+                });
+              });
   }
 
   // Each channel is one column of a low matrix.
