@@ -1,6 +1,7 @@
 """Controls and measures the process's memory, where the C library and the system allow it."""
 
 import ctypes
+import math
 import pathlib
 import re
 import time
@@ -30,18 +31,28 @@ def peak_bytes(run: Callable[[], Any]) -> int | None:
     """
     # JAX holds a program's temporaries until it has run another, and `run` would reuse them.
     (jnp.ones((256, 256)) @ jnp.ones((256, 256))).block_until_ready()
-    time.sleep(0.05)  # Another thread frees them.
     backends.BACKENDS["cpu"].module.release_idle_scratch()  # So that it counts again.
     try:
-        _LIBC.malloc_trim(0)
-        pathlib.Path("/proc/self/clear_refs").write_text("5")  # Lowers the high-water mark.
-        before = _high_water_mark()
+        before = _settled_resident_bytes()
     except (AttributeError, OSError):
         return None
     result = run()
     rise = _high_water_mark() - before
     del result
     return max(rise, 0)
+
+
+def _settled_resident_bytes() -> int:
+    """Gives freed memory back until no more comes, since another thread may still be freeing."""
+    last = math.inf
+    while True:
+        time.sleep(0.05)
+        _LIBC.malloc_trim(0)
+        pathlib.Path("/proc/self/clear_refs").write_text("5")  # Lowers the high-water mark.
+        resident = _high_water_mark()
+        if resident >= last:
+            return resident
+        last = resident
 
 
 def _high_water_mark() -> int:
