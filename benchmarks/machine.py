@@ -42,6 +42,7 @@ def describe(freed_memory_kept: bool) -> dict[str, str]:
         "system": f"{platform.system()} {platform.machine()}",
         "freed memory": "kept in the heap" if freed_memory_kept else "left to the allocator",
         "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "not set"),
+        "MALLOC_ARENA_MAX": os.environ.get("MALLOC_ARENA_MAX", "not set"),
         "XLA's copy": f"{copy / 1e9:.0f} GB/s",
         "XLA's float32 matmul": f"{product / 1e9:.0f} GFLOP/s",
     }

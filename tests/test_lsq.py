@@ -189,9 +189,10 @@ class TestContract(Contract):
 def test_each_of_many_tiny_rows_gets_its_own_step(length, dtype, rng):
     """The CPU takes such rows a vector of steps at a time, in strips of 2048."""
     case = make_case((2061, length), 0)
-    x, scale, zero_point = case.make(rng, dtype)
-    expected, _ = case.reference(x, scale, zero_point)
-    assert_close(case.op(x, scale, zero_point, implementation="ffi"), expected)
+    members = [case.make(rng, dtype) for _ in range(2)]
+    op = jax.vmap(functools.partial(case.op, implementation="ffi"))
+    found = op(*map(np.stack, zip(*members, strict=True)))
+    assert_close(found, np.stack([case.reference(*member)[0] for member in members]))
 
 
 @pytest.mark.numerics

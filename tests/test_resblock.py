@@ -243,7 +243,8 @@ def test_four_blocks_train_in_ten_inputs():
     """In a real run, so that the kernels' own memory counts. The gradients themselves do not."""
     if jax.default_backend() != "cpu":
         pytest.skip("cuDNN's workspace would count; the benchmark reports it")
-    if np.isnan(inputs := float(run_function(print_peak_of_four_blocks, default_flags=True))):
+    peak = run_function(print_peak_of_four_blocks, default_flags=True, MALLOC_ARENA_MAX="1")
+    if np.isnan(inputs := float(peak)):
         pytest.skip("this system does not tell the peak of resident memory")
     assert 7 < inputs <= 10
 

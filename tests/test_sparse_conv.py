@@ -91,7 +91,7 @@ class TestContract(Contract):
         "no-taps": make_case(5, 6, 0, 4, 4),
         "no-x-channels": make_case(5, 6, 3, 0, 4),
         "no-y-channels": make_case(5, 6, 3, 4, 0),
-        # On the CPU, tables of up to 32 rows have kernels of their own.
+        # On the CPU, small cases of up to 32 rows have kernels of their own.
         "many-rows-and-no-x-rows": make_case(0, 40, 3, 4, 4),
         "many-rows-and-no-taps": make_case(5, 40, 0, 4, 4),
         "many-rows-and-no-x-channels": make_case(5, 40, 3, 0, 4),

@@ -61,7 +61,7 @@ class Spreader {
         tables_(problem, false, workers),
         images_(problem.members.size() * problem.format.images),
         bands_(CeilDiv(problem.height, kBandRows)),
-        boxes_(images_ * bands_, [this](auto add) { ListBoxesByBand(add); }),
+        boxes_(images_ * bands_, [&](auto add) { ListBoxesByBand(add); }),
         cost_(tables_.Cost(problem.channels) + 0.2 * images_ * problem.image_size()),
         stream_(kCanStream && OutgrowsCache(images_ * problem.image_size() * sizeof(T))),
         buffers_(workers),
