@@ -86,12 +86,9 @@ struct ShortRuns {
       states[chain][3] = states[chain][2] >> 32;
       keys[chain][1] = keys[chain][0] >> 32;
     });
-    const auto multiply = [](Words word, uint32_t by) {
-      return MultiplyLow(word, Splat(uint64_t{by}));
-    };
     Unroll<kRounds>([&](auto) JAX_OPS_INLINE_LAMBDA {
       Unroll<kChains>([&](auto chain) JAX_OPS_INLINE_LAMBDA {
-        PhiloxRound(states[chain], keys[chain][0], keys[chain][1], multiply);
+        PhiloxRound(states[chain], keys[chain][0], keys[chain][1], kMultiplyWords);
         keys[chain][0] += kKeyStep0;
         keys[chain][1] += kKeyStep1;
       });

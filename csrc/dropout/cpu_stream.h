@@ -8,6 +8,11 @@ namespace jax_ops::dropout {
 
 using Words = Vec<uint64_t>;
 
+// Philox's product of 64 bits, in each lane.
+constexpr auto kMultiplyWords = [](Words word, uint32_t by) JAX_OPS_INLINE_LAMBDA {
+  return MultiplyLow(word, Splat(uint64_t{by}));
+};
+
 // The four draws of two of a state's words, in each lane.
 JAX_OPS_INLINE Words JoinWords(Words first, Words second) {
   return (first & 0xffffffff) | second << 32;
@@ -63,10 +68,9 @@ class Stream {
       states[chain][2] = upper_counter_[0];
       states[chain][3] = upper_counter_[1];
     });
-    const auto multiply = [](Words word, uint32_t by) { return MultiplyLow(word, Splat64(by)); };
     Unroll<kRounds>([&](auto round) JAX_OPS_INLINE_LAMBDA {
       Unroll<kChains>([&](auto chain) JAX_OPS_INLINE_LAMBDA {
-        PhiloxRound(states[chain], round_keys_[round][0], round_keys_[round][1], multiply);
+        PhiloxRound(states[chain], round_keys_[round][0], round_keys_[round][1], kMultiplyWords);
       });
     });
     Unroll<kChains>([&](auto chain) JAX_OPS_INLINE_LAMBDA {

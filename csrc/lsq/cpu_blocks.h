@@ -27,16 +27,6 @@ struct Alternating {
   constexpr int operator()(int lane) const { return kFirst + lane / 2 + lane % 2 * kCount; }
 };
 
-// Lane i of the result is values[sources[i]].
-template <typename V>
-JAX_OPS_INLINE V Permute(V values, Vec<IntLike<Lane<V>>> sources) {
-#ifdef __clang__
-  return __builtin_shufflevector(values, sources);
-#else
-  return __builtin_shuffle(values, sources);
-#endif
-}
-
 template <typename T, Convention kConvention, bool kBackward>
 class BlockPass {
  public:
@@ -144,8 +134,8 @@ class BlockPass {
   }
 
   // Runs that would leave much of a vector empty. So many runs as there are lanes fill whole
-  // vectors, over which their parameters are spread. The backward pass would have to gather its
-  // sums again, which costs what this saves.
+  // vectors, over which their parameters are spread. It is for the forward pass, which has no sums
+  // to gather by run.
   void ByTinyRuns() const {
     const int length = p_.inner;
     Vec<IntLike<A>> run_of_lane[kTinyRun] = {};

@@ -50,7 +50,7 @@ class Reader {
     const int64_t count = tables.regular().size() * problem_.format.bins_down;
     const int64_t band_rows = std::max(kBandRows, images * problem_.height / count);
     const int64_t bands = problem_.height / band_rows + 1;  // A bin may start below the last row.
-    const Bands<Row> rows(images * bands, [&](auto add) {
+    const Buckets<Row> rows(images * bands, [&](auto add) {
       for (const BoxTable<A>* table : tables.regular()) {
         for (int64_t bin = 0; bin < problem_.format.bins_down; ++bin) {
           add(table->image * bands + table->rows[bin].first / band_rows, Row{table, bin});

@@ -195,7 +195,7 @@ class Spreader {
   Workers& workers_;
   const Tables<A> tables_;
   const int64_t images_, bands_;  // The bands of one image.
-  const Bands<Entry> boxes_;
+  const Buckets<Entry> boxes_;
   const double cost_;
   const bool stream_;
   WorkerScratch<A> buffers_;

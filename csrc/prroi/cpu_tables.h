@@ -3,10 +3,10 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 #include <span>
 #include <vector>
 
+#include "common/cpu/buckets.h"
 #include "common/cpu/memory.h"
 #include "common/cpu/scratch.h"
 #include "prroi/problem.h"
@@ -43,8 +43,7 @@ class Tables {
   Tables(const Problem& problem, bool with_slopes, Workers& workers)
       : size_(problem.members.size() * problem.boxes),
         boxes_(size_),
-        spans_(size_ * (problem.format.bins_down + problem.format.bins_across)),
-        starts_(problem.members.size() * problem.format.images + 1) {
+        spans_(size_ * (problem.format.bins_down + problem.format.bins_across)) {
     const std::vector<int64_t> weight_starts = FindSpans(problem);
     weights_.Reserve(weight_starts.back());
     const double cost = 8.0 * weight_starts.back() / std::max<int64_t>(size_, 1);
@@ -57,16 +56,14 @@ class Tables {
         Weigh(table.box.x, {table.columns, size_t(problem.format.bins_across)}, with_slopes, next);
       }
     });
-    SortByImage();
+    SortByImage(problem.members.size() * problem.format.images);
   }
 
   std::span<const BoxTable<A>> all() const { return {boxes_.data(), size_t(size_)}; }
   // The regular boxes, by image and then from left to right, so that each finds cached what the
   // one before it has touched.
-  std::span<const BoxTable<A>* const> regular() const { return sorted_; }
-  std::span<const BoxTable<A>* const> OfImage(int64_t image) const {
-    return regular().subspan(starts_[image], starts_[image + 1] - starts_[image]);
-  }
+  std::span<const BoxTable<A>* const> regular() const { return by_image_.all(); }
+  std::span<const BoxTable<A>* const> OfImage(int64_t image) const { return by_image_.Of(image); }
 
   // About how many nanoseconds it takes to visit every bin's pixels with this many channels.
   double Cost(int64_t channels) const { return visits_ * (1 + 0.04 * channels); }
@@ -127,21 +124,17 @@ class Tables {
     }
   }
 
-  void SortByImage() {
-    for (const BoxTable<A>& table : all()) {
-      if (table.box.kind == Box::kRegular) ++starts_[table.image];
-    }
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    sorted_.resize(starts_.back());
-    for (int64_t index = size_ - 1; index >= 0; --index) {
-      const BoxTable<A>& table = boxes_[index];
-      if (table.box.kind == Box::kRegular) sorted_[--starts_[table.image]] = &table;
-    }
-    for (size_t image = 0; image + 1 < starts_.size(); ++image) {
-      std::sort(sorted_.begin() + starts_[image], sorted_.begin() + starts_[image + 1],
-                [](const BoxTable<A>* a, const BoxTable<A>* b) {
-                  return std::pair(a->across.first, a) < std::pair(b->across.first, b);
-                });
+  void SortByImage(int64_t images) {
+    by_image_.Fill(images, [&](auto add) {
+      for (const BoxTable<A>& table : all()) {
+        if (table.box.kind == Box::kRegular) add(table.image, &table);
+      }
+    });
+    for (int64_t image = 0; image < images; ++image) {
+      const std::span<const BoxTable<A>*> boxes = by_image_.Of(image);
+      std::sort(boxes.begin(), boxes.end(), [](const BoxTable<A>* a, const BoxTable<A>* b) {
+        return std::pair(a->across.first, a) < std::pair(b->across.first, b);
+      });
     }
   }
 
@@ -149,35 +142,12 @@ class Tables {
   Scratch<BoxTable<A>> boxes_;
   Scratch<Span<A>> spans_;
   Scratch<Weight<A>> weights_;
-  std::vector<int64_t> starts_;
-  std::vector<const BoxTable<A>*> sorted_;
+  Buckets<const BoxTable<A>*> by_image_;
   double visits_ = 0;
 };
 
 // The kernels go down an image in bands of so many rows, whose pixels then stay in the cache.
 constexpr int64_t kBandRows = 4;
-
-// Items in numbered bands. Within a band they keep the order in which they were given.
-template <typename Item>
-class Bands {
- public:
-  // list(add) calls add(band, item) for each item. It runs twice.
-  Bands(int64_t bands, auto list) : starts_(bands + 2) {
-    list([&](int64_t band, const Item&) { ++starts_[band + 2]; });
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    items_.Reserve(starts_.back());
-    list([&](int64_t band, const Item& item) { items_[starts_[band + 1]++] = item; });
-  }
-
-  std::span<const Item> all() const { return {items_.data(), size_t(starts_.back())}; }
-  std::span<const Item> Of(int64_t band) const {
-    return all().subspan(starts_[band], starts_[band + 1] - starts_[band]);
-  }
-
- private:
-  std::vector<int64_t> starts_;
-  Scratch<Item> items_;
-};
 
 // Calls body(channel, vectors, lanes) for blocks that cover the channels and fit in registers.
 template <typename A, int kVectors = 8, typename Body>

@@ -154,8 +154,8 @@ class ReversedPairs {
   const Problem& problem_;
   const int block_bits_;
   const int64_t blocks_;
-  const bool
-      has_list_for_each_tap_;  // Otherwise a block has one list, and each pair names its tap.
+  // Otherwise a block has one list, and each pair names its tap.
+  const bool has_list_for_each_tap_;
   std::vector<int64_t> starts_;
   Scratch<Pair> pairs_;
   Scratch<int64_t> tap_of_pair_;

@@ -106,6 +106,16 @@ JAX_OPS_INLINE V Shuffle(V a, V b) {
   }(std::make_integer_sequence<int, kLanes<Lane<V>>>());
 }
 
+// Lane i of the result is values[sources[i]].
+template <typename V>
+JAX_OPS_INLINE V Permute(V values, Vec<IntLike<Lane<V>>> sources) {
+#ifdef __clang__
+  return __builtin_shufflevector(values, sources);
+#else
+  return __builtin_shuffle(values, sources);
+#endif
+}
+
 // a * b + c, fused where the instruction set can.
 JAX_OPS_INLINE Vec<float> Fma(Vec<float> a, Vec<float> b, Vec<float> c) {
 #if defined(__AVX512F__)
