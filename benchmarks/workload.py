@@ -82,6 +82,11 @@ def scaled(count: int, size: float) -> int:
     return max(round(count * size), 1)
 
 
+def gradient_norm(gradients: Any) -> jax.Array:
+    """One number that depends on every gradient of a model, so that XLA must compute them all."""
+    return jnp.sqrt(sum((gradient**2).sum() for gradient in jax.tree.leaves(gradients)))
+
+
 def training_steps(
     op: Callable[..., jax.Array],
     plain: dict[str, Callable[..., jax.Array]],

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.workload import Contestant, Missing, Peers, Role, Workload, normal
+from benchmarks.workload import Contestant, Missing, Peers, Role, Workload, gradient_norm, normal
 
 
 def diffusers_unet(diffusers: Any, widths: tuple[int, ...]) -> Any:
@@ -84,7 +84,7 @@ def workload(dtype: str, batch: int) -> Workload:
             return jnp.mean((y - inputs[-1]) ** 2), y
 
         gradients, y = nnx.grad(loss, has_aux=True)(model)
-        return y, jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
+        return y, gradient_norm(gradients)
 
     ours = Contestant("jax_ops", Role.OURS, (models[0], x, times, noise), forward, step)
     twin = Contestant(

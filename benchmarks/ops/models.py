@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workload import Contestant, Disagreement, Role, Workload, normal
+from benchmarks.workload import Contestant, Disagreement, Role, Workload, gradient_norm, normal
 
 
 def _contestant(name: str, role: Role, model: Any, x: jax.Array) -> Contestant:
@@ -25,7 +25,7 @@ def _contestant(name: str, role: Role, model: Any, x: jax.Array) -> Contestant:
             return jnp.mean(y**2), y
 
         gradients, y = jax.grad(loss, has_aux=True)(params)
-        return y, jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
+        return y, gradient_norm(gradients)
 
     return Contestant(name, role, (*states, x), forward, step, check=_check_sizes)
 

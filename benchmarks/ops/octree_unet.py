@@ -6,13 +6,12 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
 from benchmarks import peers, scans
 from benchmarks.scans import DEPTH
-from benchmarks.workload import Contestant, Missing, Peers, Role, Workload
+from benchmarks.workload import Contestant, Missing, Peers, Role, Workload, gradient_norm
 
 CLASSES = 8
 # The sizes of the LiDAR example, where the norms weigh most.
@@ -99,7 +98,7 @@ def workload(dtype: str, **sizes: Any) -> Workload:
             return -chosen.sum(1).mean(), logits
 
         gradients, logits = nnx.grad(loss, has_aux=True)(model)
-        return logits, jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
+        return logits, gradient_norm(gradients)
 
     inputs = jax.device_put((x, tree, queries, labels))
     ours = Contestant("jax_ops", Role.OURS, (models[0], *inputs), forward, step)
