@@ -35,7 +35,7 @@ cmake -S . -B "$work/build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Rele
 cmake --build "$work/build"
 
 rm -rf "$tree" && mkdir "$tree"
-cp -r jax_ops tests tools pyproject.toml "$tree"
+cp -r jax_ops benchmarks tests tools pyproject.toml "$tree"
 cmake --install "$work/build" --prefix "$tree" >/dev/null
 cd "$tree"
 "$work/python" -m pytest -q tests/test_{dropout,lsq,octree,octree_conv,octree_toolkit,prroi,resblock}.py \
