@@ -1,6 +1,4 @@
-import atexit
-import gc
-import hashlib
+import itertools
 import os
 import sys
 
@@ -8,34 +6,13 @@ import jax
 import numpy as np
 import pytest
 
+import quick_jax
 import sampling
-from builds import ROOT, import_built
+from builds import import_built
 
 pytest.register_assert_rewrite("contract", "sharding", "support")
 
-# XLA's older emitters compile in half the time. A subprocess has the default unless it asks.
-os.environ["JAX_OPS_USER_XLA_FLAGS"] = flags = os.environ.get("XLA_FLAGS", "")
-if jax.__version__.startswith("0.10."):
-    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
-
-# These two save a tenth of the time, which goes mostly into tracing and lowering.
-gc.set_threshold(200_000, 20, 100)
-jax.config.update("jax_include_full_tracebacks_in_locations", False)
-# A process would otherwise spend seconds on collecting JAX's caches as it ends.
-atexit.register(gc.freeze)
-# In the processes that start from here, idle threads must not spin on a core that a test needs.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-
-# All test processes share what they compile. A sharded program's key does not cover the code that
-# builds its shards, so the folder changes with that code.
-call_layer = b"".join(path.read_bytes() for path in sorted(ROOT.glob("jax_ops/_ffi/*.py")))
-cache = ROOT / "build" / "xla-cache" / hashlib.sha256(call_layer).hexdigest()[:12]
-os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-jax.config.update("jax_compilation_cache_dir", str(cache))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
+quick_jax.configure()
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -120,11 +97,14 @@ def external_data():
     return folder
 
 
-@pytest.fixture(autouse=True, scope="class")
+_finished_tests = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
 def _free_compiled_programs():
-    """Thousands of them would exhaust a process's memory maps."""
+    """Thousands of them would exhaust a process's memory maps, which are slow to count."""
     yield
-    if os.path.exists("/proc/self/maps"):
+    if next(_finished_tests) % 20 == 0 and os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as maps:
             if sum(1 for _ in maps) > 20_000:
                 jax.clear_caches()

@@ -14,8 +14,11 @@ import pytest
 from benchmarks import peers
 from builds import BUILD, ROOT, import_built
 from jax_ops._ffi import backends
+from quick_jax import XLA_FLAGS
 
 DATA = ROOT / "tests" / "data"
+# Naming a marker replaces the default choice, which leaves out the sizes for a GPU.
+NUMERICS = "numerics and not large and not huge"
 
 # Patterns of PTX instructions.
 SIXTEEN_BYTES = r"\.global\S*\.(v4\.[buf]32|v2\.[buf]64)"
@@ -42,7 +45,7 @@ def sanitizer_environment():
 
 def compile_as_users_do(lowered):
     """With XLA's default flags, where the other tests use those that compile fastest."""
-    options = {"xla_cpu_use_fusion_emitters": True} if jax.__version__.startswith("0.10.") else {}
+    options = {name: default for name, (_, default) in XLA_FLAGS.items()}
     quick = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", False)
     try:

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 import jax_ops
 from jax_ops._ffi import backends
 from sharding import mesh_of
-from support import ROOT, assert_equal, normal, run_pytest, run_python
+from support import NUMERICS, ROOT, assert_equal, normal, run_pytest, run_python
 
 AVAILABLE = backends.host.instruction_sets()
 REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
@@ -24,7 +24,7 @@ def test_numerics_on_the_other_instruction_sets():
     for name in others:
         loaded = run_python("-c", REPORT, JAX_OPS_CPU_ISA=name).stdout.strip()
         assert loaded == f"jax_ops._cpu_{name}"
-        run_pytest("-m", "numerics", "-k", chosen, JAX_OPS_CPU_ISA=name)
+        run_pytest("-m", NUMERICS, "-k", chosen, JAX_OPS_CPU_ISA=name)
         if name != "baseline":  # Which has no streaming stores.
             run_pytest("tests/test_streaming.py", JAX_OPS_CPU_ISA=name)
 

@@ -16,6 +16,7 @@ import jax_ops
 from jax_ops._ffi import backends
 from sampling import EXHAUSTIVE, SEED
 from support import (
+    NUMERICS,
     SANITIZER_PRELOAD,
     assert_equal,
     normal,
@@ -61,7 +62,7 @@ def test_the_ops_tests():
 
 
 def test_their_values_under_address_sanitizer():
-    run_emulated(1, "numerics", UNDER_THE_SANITIZER, "_emulator_asan", **sanitizer_environment())
+    run_emulated(1, NUMERICS, UNDER_THE_SANITIZER, "_emulator_asan", **sanitizer_environment())
 
 
 def test_their_values_on_sm_75():
@@ -69,7 +70,7 @@ def test_their_values_on_sm_75():
     names = "not mismatched and not float64"
     if not EXHAUSTIVE:
         names += " and (test_sparse_conv or (TestContract or ordered_sum) and bfloat16)"
-    run_emulated(2, "numerics", names, JAX_OPS_EMULATOR_SM="75")
+    run_emulated(2, NUMERICS, names, JAX_OPS_EMULATOR_SM="75")
 
 
 def test_the_emulator_stands_in_when_asked():

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from builds import BUILD
-from support import run_pytest, run_python, sanitizer_environment
+from support import NUMERICS, run_pytest, run_python, sanitizer_environment
 from tools.gpu_check import KERNELS_ONLY, OPS
 
 
@@ -23,7 +23,7 @@ def test_unusual_values_and_mismatched_buffers():
     files = (f"tests/test_{op}.py" for op in (*OPS, "prroi_pyramid"))
     # The properties cover the contract's shapes and dtypes.
     chosen = f"{KERNELS_ONLY} and (mismatched or not TestContract) and not recorded"
-    run_pytest("-s", *files, "-m", "numerics", "-k", chosen, **sanitized())
+    run_pytest("-s", *files, "-m", NUMERICS, "-k", chosen, **sanitized())
 
 
 SHORT = "np.lib.stride_tricks.as_strided(np.zeros(64, np.float32), (4096, 3), (12, 4))"
