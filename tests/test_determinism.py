@@ -21,6 +21,7 @@ def programs(rng):
     keys, masks = jax.random.split(jax.random.key(0), 256), rng.random((256, 320)) < 0.5
     boxes = np.abs(array((256, 2, 4))) + np.float32([0, 0, 4, 4])
     queries = np.pad(np.float32(rng.uniform(-1, 1, (200, 3))), ((0, 0), (0, 1)))
+    long_table = rng.integers(-1, 9, (8, 20_000), np.int32)
     block = functools.partial(jax_ops.resblock, epsilon=1e-5, num_groups=2)
 
     def params(*sizes, members=()):
@@ -72,6 +73,11 @@ def programs(rng):
             array((256, 64, 8)),
             array((27, 8, 8)),
             array(8),
+        ),
+        "conv-many-taps": (
+            vmap(lambda x, weight: jax_ops.sparse_conv(x, weight, long_table), (0, None)),
+            array((3, 9, 2)),
+            array((20_000, 2, 3)),
         ),
         "interpolate-vmap": (vmap(interpolate, (0, None)), array((256, 64, 8)), queries),
         "pad-value": (pad(4), array((tree.num_rows(4, True), 64)), steps[0]),

@@ -76,6 +76,10 @@ class TestContract(Contract):
     edges = {
         "more-blocks-than-outputs": make_case(1500, 3, 40, 9, 11),
         "few-rows": make_case(30, 3, 700, 2, 19, np.float32),
+        "few-rows-in-parts": make_case(30, 3, 3100, 2, 19, np.float32),
+        "few-rows-and-one-channel-out": make_case(7, 5, 2100, 19, 1),
+        "few-rows-and-two-channels-out": make_case(7, 100, 1030, 2, 2),
+        "few-rows-and-four-channels-out": make_case(30_000, 6, 9, 3, 4),
         "few-rows-beside-those-of-x": make_case(9000, 40, 3, 3, 2),
         "one-channel": make_case(50, 40, 3, 1, 1),
         "many-blocks": make_case(1500, 2700, 27, 3, 17),
@@ -105,10 +109,10 @@ class TestContract(Contract):
 
 
 @pytest.mark.numerics
-@pytest.mark.parametrize("copies", [1, 20], ids=["few-rows", "many-rows"])
-def test_any_entry_is_safe_and_unused_rows_may_hold_nan(copies, implementation, rng):
+@pytest.mark.parametrize(("copies", "outs"), [(1, 1), (1, 2), (1, 5), (20, 5)])
+def test_any_entry_is_safe_and_unused_rows_may_hold_nan(copies, outs, implementation, rng):
     table = np.tile(np.int32([[0, -(2**31), 2**31 - 1], [-1, 3, -3], [2, 2, -2]]), (copies, 1))
-    x, weight, dy = normal(rng, (3, 4)), normal(rng, (3, 4, 5)), normal(rng, (len(table), 5))
+    x, weight, dy = normal(rng, (3, 4)), normal(rng, (3, 4, outs)), normal(rng, (len(table), outs))
     x[1] = dy[1::3] = np.nan
     y, vjp = reference(x, weight, table)
     op = functools.partial(
