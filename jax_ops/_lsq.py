@@ -155,9 +155,9 @@ def _arrange(
 ) -> tuple[jax.Array, list[jax.Array], _Options]:
     """Views of the arrays that a kernel takes, with the parameters in the wide dtype.
 
-    As a rule, both parameters get one shape that broadcasts to that of `x`. Only if the last block
-    is short do the options keep their `block_size`. The arrays are then `(..., length, rest)` and
-    `(..., blocks, rest)`.
+    As a rule, both parameters get one shape that broadcasts to that of `x`, and an absent zero
+    point is a single 0 of that rank. Only if the last block is short do the options keep their
+    `block_size`. The arrays are then `(..., length, rest)` and `(..., blocks, rest)`.
     """
     pair = [scale, jnp.zeros_like(scale, shape=()) if zero_point is None else zero_point]
     if all(value.ndim == 0 for value in pair):
@@ -174,6 +174,8 @@ def _arrange(
     pair = [for_each_step(value) for value in pair]
     if options.axis is None or not sharing.has_short_block:
         aligned = [sharing.align(value) for value in pair]
+        if zero_point is None:
+            aligned[1] = jnp.zeros((1,) * aligned[0].ndim, aligned[0].dtype)
         return sharing.group(x), aligned, dataclasses.replace(options, block_size=None)
     kept, rest = options.axis + 1, math.prod(x.shape[options.axis + 1 :])
     x, *pair = (array.reshape(*array.shape[:kept], rest) for array in (x, *pair))
@@ -339,10 +341,11 @@ def _native_forward(
 
 
 def _native_backward(options: _Options, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
-    x, scale, _ = saved
+    x, scale, zero_point = saved
     kernels = _BROADCASTING if options.block_size is None else _WITH_SHORT_BLOCK
     dx, sums = kernels.backward(*saved, dy, options=options, split=x.ndim - kernels.whole_axes)
-    return dx, sums[..., 0], -scale * sums[..., 1]
+    is_absent = zero_point.shape != scale.shape
+    return dx, sums[..., 0], None if is_absent else -scale * sums[..., 1]
 
 
 _native = _ffi.differentiable(_native_forward, _native_backward)

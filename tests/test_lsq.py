@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -113,6 +114,20 @@ def make_blocks(shape, axis, block_size, convention="lsq", vectors=(True, True))
     return Case(op, make, brute_force, (0, 1, 2), (f"{name}_forward", f"{name}_backward"), axis)
 
 
+def without_zero_point(case):
+    def brute_force(x, scale):
+        y, vjp = case.reference(x, scale, np.zeros((), scale.dtype))
+        return y, lambda dy: vjp(dy)[:2]
+
+    return dataclasses.replace(
+        case,
+        op=lambda x, scale, implementation: case.op(x, scale, None, implementation=implementation),
+        make=lambda rng, dtype: case.make(rng, dtype)[:2],
+        reference=brute_force,
+        differentiable=(0, 1),
+    )
+
+
 def make_block_layout(length):
     def make(rng, i, j):
         return make_blocks((i, j, length), 2, 3).make(rng, np.dtype(np.float32))
@@ -141,6 +156,7 @@ class TestContract(Contract):
         "per-tensor": make_case((4, 5, 22), grad_scale=True),
         "per-channel": make_case((8, 6, 7), 1, "torch"),
         "short-last-block": make_blocks((8, 11, 5), 1, 4),
+        "no-zero-point": without_zero_point(make_blocks((8, 6, 19), 1, 3)),
     }
     edges = {
         "scalar": make_case(()),
@@ -160,6 +176,9 @@ class TestContract(Contract):
         "aligned-columns": make_case((1203, 24), 1, "megengine"),
         "scalar-step": make_case((11, 17), 1, vectors=(False, True)),
         "scalar-zero-point": make_case((11, 17), 1, "megengine", vectors=(True, False)),
+        "no-zero-point-for-any-element": without_zero_point(make_case((9001,), 0, "torch")),
+        "no-zero-point-for-tiny-rows": without_zero_point(make_case((2061, 3), 0)),
+        "no-zero-point-for-tall-columns": without_zero_point(make_case((301, 37), 1)),
         "blocks-in-rows": make_blocks((301, 96), 1, 32),
         "blocks-in-columns": make_blocks((18, 4133), 0, 6, "torch"),
         "short-blocks-in-rows": make_blocks((37, 203), 1, 24, "megengine"),
@@ -172,6 +191,12 @@ class TestContract(Contract):
         "per-tensor": make_layout("j.i,,", None),
         "sharded-step": make_layout("ij.,j,j", 1),
         "replicated-step": make_layout(".ij,,", 0),
+        "no-zero-point": Layout(
+            without_zero_point(make_case((), 1)).op,
+            lambda rng, i, j: make_layout("ij.,j,j", 1).make(rng, i, j)[:2],
+            "ij.,j->ij.",
+            shared_gradients=1,
+        ),
         "blocks": make_block_layout(6),
         "short-last-block": make_block_layout(7),
     }

@@ -36,7 +36,7 @@ class BlockPass {
   bool TryRun() const {
     const bool has_own_sums = p_.sharing == 1 && (!kBackward || p_.channel_stride[kSums] == 2);
     if (!has_own_sums || p_.channels == 1) return false;
-    const bool are_dense = p_.channel_stride[kScale] == 1 && p_.channel_stride[kZeroPoint] == 1;
+    const bool are_dense = p_.channel_stride[kScale] == 1 && p_.channel_stride[kZeroPoint] <= 1;
     if (p_.outer == 1 && 1 < p_.inner && p_.inner <= kLongestRun) {
       if constexpr (!kBackward) {
         if (are_dense && p_.inner < kTinyRun && p_.inner != kLanes<A>) return ByTinyRuns(), true;
@@ -63,6 +63,11 @@ class BlockPass {
   struct Channels {
     const A *scale, *zero_point;
     A* sums;
+    bool has_one_zero_point;
+
+    JAX_OPS_INLINE V ZeroPoints(int64_t first, auto lanes) const {
+      return has_one_zero_point ? Splat(*zero_point) : Load(zero_point + first, lanes);
+    }
   };
 
   Channels ChannelsAt(const Offsets<kBuffers>& member, int64_t first) const {
@@ -71,7 +76,8 @@ class BlockPass {
     };
     return {static_cast<const A*>(p_.scale) + place(kScale),
             static_cast<const A*>(p_.zero_point) + place(kZeroPoint),
-            kBackward ? static_cast<A*>(p_.sums) + place(kSums) : nullptr};
+            kBackward ? static_cast<A*>(p_.sums) + place(kSums) : nullptr,
+            p_.channel_stride[kZeroPoint] == 0};
   }
 
   // Calls body(elements, channels, count, worker) for strips of at most `width` channels.
@@ -147,7 +153,7 @@ class BlockPass {
               [&](const Elements runs, const Channels own, int64_t count, int) {
                 ForVectors<A>(count, [&](int64_t first, auto group) JAX_OPS_INLINE_LAMBDA {
                   const V scales = Load(own.scale + first, group);
-                  const V zero_points = Load(own.zero_point + first, group);
+                  const V zero_points = own.ZeroPoints(first, group);
                   const int64_t size = std::min<int64_t>(kLanes<A>, count - first) * length;
                   ForVectors<A>(size, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
                     const auto sources = run_of_lane[uint64_t(at) / kLanes<A>];
@@ -163,29 +169,28 @@ class BlockPass {
     const int64_t rows = p_.outer, pitch = p_.channels;
     const int64_t width = RoundUp(CeilDiv(pitch, CeilDiv(pitch, 4096)), kLanes<A>);
     WorkerScratch<A> tables(workers_);
-    ForStrips(width, pitch,
-              [&](const Elements matrix, const Channels own, int64_t count, int worker) {
-                A* const table = kBackward ? tables.Reserve(worker, 2 * width) : nullptr;
-                // The parameters and sums overflow the first-level cache, so rows share each visit.
-                for (int64_t top = 0; top < rows; top += 4) {
-                  const int64_t first = top * pitch, last = std::min(top + 4, rows) * pitch;
-                  ForVectors<A>(count, [=](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
-                    const V scale = Load(own.scale + at, lanes),
-                            zero_point = Load(own.zero_point + at, lanes);
-                    V scale_sum = kBackward && top ? Load(table + 2 * at) : V{};
-                    V zero_point_sum = kBackward && top ? Load(table + 2 * at + kLanes<A>) : V{};
+    ForStrips(
+        width, pitch, [&](const Elements matrix, const Channels own, int64_t count, int worker) {
+          A* const table = kBackward ? tables.Reserve(worker, 2 * width) : nullptr;
+          // The parameters and sums overflow the first-level cache, so rows share each visit.
+          for (int64_t top = 0; top < rows; top += 4) {
+            const int64_t first = top * pitch, last = std::min(top + 4, rows) * pitch;
+            ForVectors<A>(count, [=](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
+              const V scale = Load(own.scale + at, lanes), zero_point = own.ZeroPoints(at, lanes);
+              V scale_sum = kBackward && top ? Load(table + 2 * at) : V{};
+              V zero_point_sum = kBackward && top ? Load(table + 2 * at + kLanes<A>) : V{};
 #pragma GCC unroll 1
-                    for (int64_t row = first; row < last; row += pitch) {
-                      matrix.Step(row + at, lanes, scale, zero_point, scale_sum, zero_point_sum);
-                    }
-                    if constexpr (kBackward) {
-                      Store(table + 2 * at, scale_sum);
-                      Store(table + 2 * at + kLanes<A>, zero_point_sum);
-                    }
-                  });
-                }
-                if constexpr (kBackward) WritePairs(table, own.sums, count);
-              });
+              for (int64_t row = first; row < last; row += pitch) {
+                matrix.Step(row + at, lanes, scale, zero_point, scale_sum, zero_point_sum);
+              }
+              if constexpr (kBackward) {
+                Store(table + 2 * at, scale_sum);
+                Store(table + 2 * at + kLanes<A>, zero_point_sum);
+              }
+            });
+          }
+          if constexpr (kBackward) WritePairs(table, own.sums, count);
+        });
   }
 
   // The table has a vector of one sum, and then a vector of the other.
