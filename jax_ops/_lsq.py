@@ -159,8 +159,7 @@ def _arrange(
     point is a single 0 of that rank. Only if the last block is short do the options keep their
     `block_size`. The arrays are then `(..., length, rest)` and `(..., blocks, rest)`.
     """
-    pair = [scale, jnp.zeros_like(scale, shape=()) if zero_point is None else zero_point]
-    if all(value.ndim == 0 for value in pair):
+    if scale.ndim == 0 and (zero_point is None or zero_point.ndim == 0):
         options = dataclasses.replace(options, axis=None, block_size=None)
     sharing = Sharing(x.shape, options.axis, options.block_size)
 
@@ -171,12 +170,16 @@ def _arrange(
                 value = _ffi.repeat(value, extent, options.implementation)
         return value
 
-    pair = [for_each_step(value) for value in pair]
     if options.axis is None or not sharing.has_short_block:
-        aligned = [sharing.align(value) for value in pair]
+        scale = sharing.align(for_each_step(scale))
         if zero_point is None:
-            aligned[1] = jnp.zeros((1,) * aligned[0].ndim, aligned[0].dtype)
-        return sharing.group(x), aligned, dataclasses.replace(options, block_size=None)
+            zero_point = jnp.zeros((1,) * scale.ndim, scale.dtype)
+        else:
+            zero_point = sharing.align(for_each_step(zero_point))
+        return sharing.group(x), [scale, zero_point], dataclasses.replace(options, block_size=None)
+    if zero_point is None:
+        zero_point = jnp.zeros_like(scale, shape=())
+    pair = [for_each_step(scale), for_each_step(zero_point)]
     kept, rest = options.axis + 1, math.prod(x.shape[options.axis + 1 :])
     x, *pair = (array.reshape(*array.shape[:kept], rest) for array in (x, *pair))
     return x, pair, options
@@ -344,6 +347,7 @@ def _native_backward(options: _Options, saved: Any, dy: jax.Array) -> tuple[Any,
     x, scale, zero_point = saved
     kernels = _BROADCASTING if options.block_size is None else _WITH_SHORT_BLOCK
     dx, sums = kernels.backward(*saved, dy, options=options, split=x.ndim - kernels.whole_axes)
+    # `_arrange` gives a real zero point the steps' shape, so any other shape is its constant 0.
     is_absent = zero_point.shape != scale.shape
     return dx, sums[..., 0], None if is_absent else -scale * sums[..., 1]
 
