@@ -116,6 +116,11 @@ def assert_equal(found, expected):
     np.testing.assert_array_equal(f64(found), f64(expected))
 
 
+def refused(message):
+    """An error of ours, raised at once or by a compiled program. Read the result in its body."""
+    return pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message)
+
+
 def value_and_vjp(function, cotangent, *args):
     value, vjp = jax.vjp(function, *args)
     return value, *vjp(cotangent)

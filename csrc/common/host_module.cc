@@ -3,6 +3,7 @@
 
 #include "common/instruction_sets.h"
 #include "common/module_name.h"
+#include "common/refusal.h"
 #include "octree/bindings.h"
 #include "xla/ffi/api/c_api.h"
 
@@ -40,5 +41,6 @@ nb::capsule VersionProbe(int major, int minor) {
 JAX_OPS_DEFINE_MODULE(module) {
   module.def("instruction_sets", InstructionSets);
   module.def("version_probe", VersionProbe);
+  module.attr("refusal") = nb::capsule(jax_ops::RefusalHandler());
   jax_ops::octree::Bind(module);
 }

@@ -17,6 +17,10 @@ from jax_ops import _unpromised
 TARGET_PREFIX = "jax_ops_"
 # The target that stands for any kernel until XLA has sharded it.
 PLACEHOLDER = TARGET_PREFIX + "partitioned"
+# The target that raises an error. It needs no kernel, so a build without CUDA has it on a card too.
+REFUSAL = TARGET_PREFIX + "refuse"
+# By JAX's name, XLA's name of each platform that can call it.
+REFUSING_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 ISA_VARIABLE = "JAX_OPS_CPU_ISA"
 # From the lowest to the highest. "baseline" is SSE2 on x86-64 and NEON on Arm.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -122,7 +126,8 @@ def register(name: str, module: ModuleType, platform: str, prefix: str = TARGET_
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that `jax.export.export` needs for a function that uses these ops."""
     targets = {b.prefix + kernel for b in BACKENDS.values() for kernel in b.module.handlers}
-    return list(map(jax.export.DisabledSafetyCheck.custom_call, sorted({PLACEHOLDER, *targets})))
+    targets |= {PLACEHOLDER, REFUSAL}
+    return list(map(jax.export.DisabledSafetyCheck.custom_call, sorted(targets)))
 
 
 def _load() -> dict[str, Backend]:
@@ -131,6 +136,8 @@ def _load() -> dict[str, Backend]:
     loaded = {"cpu": register(name, import_native(f"_cpu_{name}"), "cpu")}
     if cuda := import_cuda():
         loaded["cuda"] = register("CUDA", cuda, "CUDA")
+    for platform in REFUSING_PLATFORMS.values():
+        jax.ffi.register_ffi_target(REFUSAL, host.refusal, platform=platform)
     return loaded
 
 

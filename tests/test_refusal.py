@@ -1,0 +1,123 @@
+"""Errors from inside compiled programs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops
+from jax_ops._refusal import refuse_if
+from sharding import mesh_of
+from support import assert_equal, kernel_calls, refused, run_function
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+GOOD = np.arange(8, dtype=np.float32).reshape(4, 2)
+NEGATIVE, LARGE = (np.where(GOOD == 5, value, GOOD) for value in (-1, 99))
+
+
+def doubled(x):
+    return 2 * refuse_if({"doubled: x is negative": x < 0, "doubled: x is large": x > 9}, x)
+
+
+def sharded(kind):
+    def run(x):
+        mesh, function = (
+            mesh_of(kind.replace("Manual", "Auto").replace("Unchecked", "Auto")),
+            doubled,
+        )
+        if kind in ("Manual", "Unchecked"):
+            specs = {"in_specs": jax.P("a"), "out_specs": jax.P("a")}
+            function = jax.shard_map(doubled, mesh=mesh, **specs, check_vma=kind == "Manual")
+        with jax.set_mesh(mesh):
+            y = jax.jit(function)(jax.device_put(x, jax.P("a")))
+        # The devices whose own shards are good must fail too.
+        y.addressable_shards[0].data.block_until_ready()
+        return np.asarray(y)
+
+    return run
+
+
+def exported(x):
+    program = jax.export.export(jax.jit(doubled), disabled_checks=jax_ops.export_checks())
+    rows = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("rows"), 2), x.dtype)
+    return jax.export.deserialize(program(rows).serialize()).call(x)
+
+
+WAYS = {
+    "eager": doubled,
+    "jit": jax.jit(doubled),
+    "vmap": jax.vmap(jax.vmap(doubled), 1, 1),
+    "jit-vmap": jax.jit(jax.vmap(jax.vmap(doubled))),
+    "scan": functools.partial(jax.lax.map, doubled),
+    "grad": jax.jit(jax.grad(lambda x: (jax.checkpoint(doubled)(x) ** 2).sum() / 4)),
+    "linear-grad": jax.jit(lambda x: x * jax.grad(lambda x: doubled(x).sum())(x)),
+    "jvp": jax.jit(lambda x: jax.jvp(doubled, (x,), (x,))[1]),
+    "export": exported,
+    **{kind: sharded(kind) for kind in ("Auto", "Explicit", "Manual", "Unchecked")},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_it_raises_the_message_of_the_fault_and_only_then(way):
+    for x, message in ((NEGATIVE, "doubled: x is negative"), (LARGE, "doubled: x is large")):
+        with refused(message):
+            np.asarray(WAYS[way](x))
+        assert_equal(WAYS[way](GOOD), 2 * GOOD)
+
+
+def test_the_first_fault_is_named():
+    with refused("x is negative"):
+        np.asarray(jax.jit(doubled)(np.float32([99, -1])))
+
+
+def test_known_values_raise_the_chosen_error_while_tracing_and_leave_no_call():
+    def run(flag):
+        return jax.jit(lambda x: refuse_if({"no": flag}, x, error=KeyError)).lower(GOOD).as_text()
+
+    assert kernel_calls(run(np.False_)) == []
+    with pytest.raises(KeyError, match="no"):
+        run(np.True_)
+
+
+def test_a_branch_that_is_not_taken_raises_nothing():
+    run = jax.jit(lambda x: jax.lax.cond(x.min() >= 0, doubled, lambda x: x, x))
+    assert_equal(run(NEGATIVE), NEGATIVE)
+
+
+def test_a_platform_that_cannot_raise_gives_no_plausible_number():
+    function = jax.jit(lambda x: refuse_if({"no": x < 0}, (x, x.astype(np.int32))))
+    program = jax.export.export(function, platforms=["tpu"])(GOOD)
+    object.__setattr__(program, "platforms", ("cuda" if jax.default_backend() == "gpu" else "cpu",))
+    assert_equal(program.call(GOOD), [GOOD, GOOD])
+    assert_equal(program.call(NEGATIVE), [GOOD * np.nan, 0 * GOOD - 1])
+
+
+def fail_among_collectives(kind, repeats):
+    """The sums do not depend on the check, so a device may reach either first."""
+
+    def branches(x, total):
+        parts = [total(jnp.sin(x * n) @ jnp.ones((64, 64))) for n in range(24)]
+        parts = [total(jnp.cos(x + part[None])) for part in parts]
+        return sum(parts) + total(doubled(x))
+
+    mesh = mesh_of("Auto")
+    step = functools.partial(branches, total=lambda x: x.sum(0))
+    if kind == "Manual":
+        step = functools.partial(branches, total=lambda x: jax.lax.psum(x.sum(0), "a"))
+        step = jax.shard_map(step, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P())
+    x = np.ones((2048, 64), np.float32)
+    x[-1] = -1
+    step, x = jax.jit(step), jax.device_put(x, jax.NamedSharding(mesh, jax.P("a")))
+    for _ in range(repeats):
+        with refused("x is negative"):
+            np.asarray(step(x))
+    assert np.isfinite(step(abs(x))).all()
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Manual"])
+def test_no_device_is_left_waiting_in_a_collective(kind):
+    """In a process of its own, since XLA aborts one that waits too long."""
+    run_function(fail_among_collectives, kind, 200)
