@@ -1,8 +1,8 @@
 """Batch normalisation over the rows of a mask, fused with a residual sum and a ReLU.
 
-The other ops have a `custom_vjp`, but this one must also serve forward mode, and sum over a named
-axis between its kernels. So it has a `custom_jvp` of two linear maps, whose transposes are the
-backward kernels. All that lies between the kernels is plain JAX on vectors of channels.
+Unlike the other ops, this one sums over a named axis between its kernels. So its derivative is two
+linear maps, whose transposes are the backward kernels. All that lies between the kernels is plain
+JAX on vectors of channels.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The outer layers of an op: `jit`, the types that meshes give to arrays, and `custom_vjp`."""
+"""The outer layers of an op: `jit`, the types that meshes give to arrays, and its derivative."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -8,6 +8,7 @@ import jax
 
 from jax_ops._checks import Checks
 from jax_ops._ffi.sums import batched_together
+from jax_ops._ffi.tangents import tangent_of
 from jax_ops._unpromised import varying_axes
 
 Function = Callable[..., Any]
@@ -56,22 +57,25 @@ def jit_op(
 def differentiable(
     forward: Callable[..., tuple[Any, Any]], backward: Callable[..., tuple[Any, ...]]
 ) -> Function:
-    """The `jax.custom_vjp` of `forward(*arrays, options)` and `backward(options, saved, dy)`.
+    """The op of `forward(*arrays, options)`, with the gradient `backward(options, saved, dy)`.
 
-    Both must call kernels and not the op, or `jax.hessian` would find no forward-mode rule.
+    They are as in `jax.custom_vjp`, but forward mode works too. `backward` gives None for an
+    argument that has no gradient.
 
     Each array goes in twice. The kernels read the first, which `vmap` does not copy if its members
     share it. The second, which is never computed, takes the gradient and sums it in a fixed order.
     """
 
-    @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
     def function(values: Any, receivers: Any, options: Hashable) -> Any:
         return forward(*values, options)[0]
 
-    function.defvjp(
-        lambda values, receivers, options: forward(*values, options),
-        lambda options, saved, dy: (None, tuple(backward(options, saved, dy))),
-    )
+    def derivative(options: Hashable, primals: Any, tangents: Any) -> tuple[Any, Any]:
+        y, saved = forward(*primals[0], options)
+        return y, tangent_of(y, functools.partial(backward, options), saved, tangents[1])
+
+    # Zeros that were arrays would be saved for the backward pass.
+    function.defjvp(derivative, symbolic_zeros=True)
 
     def call(*arguments: Any) -> Any:
         values, options = arguments[:-1], arguments[-1]
