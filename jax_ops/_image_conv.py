@@ -6,7 +6,7 @@ forms here do not, in the versions of JAX that are tested.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,14 +15,22 @@ import numpy as np
 
 from jax_ops import _ffi
 from jax_ops._checks import wide_dtype
-from jax_ops._xla_tricks import keep_whole, not_folded
+from jax_ops._xla_tricks import keep_whole, keep_whole_on_mesh, not_folded, straight_through
 
 Precision = jax.lax.PrecisionLike
+Convolve = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def plain(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
+    """As `twin` for a kernel in the dtype of `x`, but with only primitives that jax2onnx knows."""
+    convolve = functools.partial(_direct, precision=precision)
+    return _keeping_maps_whole(convolve, x, kernel, keep_whole_on_mesh)
+
+
+def twin(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
     """NHWC images by an HWIO kernel, with JAX's own gradients."""
-    return _keeping_maps_whole(functools.partial(_direct, precision=precision), x, kernel)
+    convolve = functools.partial(_direct, precision=precision)
+    return _keeping_maps_whole(functools.partial(_in_dtype_of_images, convolve), x, kernel)
 
 
 def forward(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
@@ -50,7 +58,7 @@ def _backward(precision: Precision, saved: Any, dy: jax.Array) -> tuple[jax.Arra
     return input_gradient(dy, kernel, precision), kernel_gradient(x, kernel, dy, precision)
 
 
-# As `plain`, with the gradients above.
+# As `twin`, with the gradients above.
 ordered = _ffi.differentiable(
     lambda x, kernel, precision: (forward(x, kernel, precision), (x, kernel)), _backward
 )
@@ -60,14 +68,31 @@ def _margins(kernel: jax.Array) -> list[tuple[int, int]]:
     return [((extent - 1) // 2, extent // 2) for extent in kernel.shape[:2]]
 
 
-def _keeping_maps_whole(convolve: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _keeping_maps_whole(
+    convolve: Convolve, x: jax.Array, kernel: jax.Array, whole: Any = keep_whole
+) -> jax.Array:
     """XLA miscompiles some convolutions that are sharded along anything but the batch.
 
     The norms need each sample whole in any case.
     """
-    x = keep_whole(x, (1, 2, 3), beside=kernel)
-    kernel = keep_whole(kernel.astype(x.dtype), range(4), beside=x)
-    return keep_whole(convolve(x, kernel), (1, 2, 3))
+    x = whole(x, (1, 2, 3), beside=kernel)
+    kernel = whole(kernel, range(4), beside=x)
+    return whole(convolve(x, kernel), (1, 2, 3))
+
+
+def _gradient_dtype(images: jax.Array, kernel: jax.Array) -> np.dtype:
+    """A kernel's gradient is a long sum, which only the kernel's own dtype may round."""
+    return images.dtype if kernel.dtype == images.dtype else wide_dtype(images.dtype)
+
+
+def _in_dtype_of_images(convolve: Convolve, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Rounds the kernel to the images' dtype, but not its gradient."""
+    y, wide = convolve(images, kernel.astype(images.dtype)), _gradient_dtype(images, kernel)
+    if wide == images.dtype:
+        return y
+    # Only its derivative is used, so XLA drops this second convolution.
+    widened = convolve(images.astype(wide), kernel.astype(wide))
+    return straight_through(y, slope_of=widened.astype(y.dtype))
 
 
 def _direct(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
@@ -111,7 +136,7 @@ def _result_shape(images: Any, kernel: Any, options: _Options) -> tuple[int, ...
 
 
 def _twin(images: jax.Array, kernel: jax.Array, options: _Options) -> tuple[jax.Array]:
-    def apply(form: Any) -> jax.Array:
+    def apply(form: Any, images: jax.Array, kernel: jax.Array) -> jax.Array:
         convolve = functools.partial(form, kernel=kernel, precision=options.precision)
         if not options.transposed:
             return convolve(images)
@@ -119,11 +144,13 @@ def _twin(images: jax.Array, kernel: jax.Array, options: _Options) -> tuple[jax.
         x = jnp.zeros_like(images, shape=_result_shape(images, kernel, options))
         return jax.linear_transpose(convolve, x)(images)[0]
 
-    if not options.ensemble:
-        return (apply(_direct),)
-    return (
-        jax.lax.platform_dependent(cpu=lambda: apply(_by_taps), default=lambda: apply(_direct)),
-    )
+    def in_best_form(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        if not options.ensemble:
+            return apply(_direct, images, kernel)
+        by_taps, direct = (functools.partial(apply, form) for form in (_by_taps, _direct))
+        return jax.lax.platform_dependent(images, kernel, cpu=by_taps, default=direct)
+
+    return (_in_dtype_of_images(in_best_form, images, kernel),)
 
 
 _convolution = _ffi.Kernel(
@@ -152,13 +179,14 @@ class _GradientOptions(_ffi.Options):
 def _gradient_by_taps(
     x: jax.Array, kernel: jax.Array, dy: jax.Array, precision: Precision
 ) -> jax.Array:
-    planes = jnp.moveaxis(x, 3, 0)
+    planes, dtype = jnp.moveaxis(x, 3, 0), _gradient_dtype(x, kernel)
     padded = jnp.pad(planes, [(0, 0), (0, 0), *_margins(kernel)])
 
     def product(corner: jax.Array) -> jax.Array:
         zero = jnp.zeros_like(corner[0])
         window = jax.lax.dynamic_slice(padded, (zero, zero, *corner), planes.shape)
-        return jnp.tensordot(not_folded(window), dy, 3, precision=precision)
+        window = not_folded(window).astype(dtype)
+        return jnp.tensordot(window, dy.astype(dtype), 3, precision=precision)
 
     # A loop, so that only one window is in memory at a time.
     corners = np.array([*np.ndindex(kernel.shape[:2])], np.int32)
@@ -171,10 +199,12 @@ def _gradient_twin(
     if options.mapped:
         return (_gradient_by_taps(x, kernel, dy, options.precision),)
 
-    def convolve(kernel: jax.Array) -> jax.Array:
-        return _direct(x, kernel.astype(x.dtype), options.precision)
+    dtype = _gradient_dtype(x, kernel)
 
-    return jax.linear_transpose(convolve, kernel)(dy)
+    def convolve(kernel: jax.Array) -> jax.Array:
+        return _direct(x.astype(dtype), kernel.astype(dtype), options.precision)
+
+    return jax.linear_transpose(convolve, kernel)(dy.astype(dtype))
 
 
 _gradient = _ffi.Kernel(

@@ -45,7 +45,7 @@ def plain(
     options: Options,
 ) -> jax.Array:
     activated = _group_norm.dropped(_group_norm.plain(x, *norm, options), dropping)
-    return _add(_image_conv.plain(activated, kernel, options.precision), addends)
+    return _add(_image_conv.twin(activated, kernel, options.precision), addends)
 
 
 def _add(y: jax.Array, addends: Addends | None) -> jax.Array:
@@ -147,7 +147,7 @@ def _forward_twin(
         _group_norm.flatten(x), scale, bias, shift, options
     )
     activated = _group_norm.dropped(activated.reshape(x.shape), dropping)
-    return _add(_image_conv.plain(activated, kernel[0], options.precision), addends), statistics
+    return _add(_image_conv.twin(activated, kernel[0], options.precision), addends), statistics
 
 
 def _backward_twin(x: jax.Array, *rest: Any) -> tuple[jax.Array, ...]:
@@ -156,7 +156,7 @@ def _backward_twin(x: jax.Array, *rest: Any) -> tuple[jax.Array, ...]:
 
     def convolve(activated: jax.Array, kernel: jax.Array) -> jax.Array:
         activated = _group_norm.dropped(activated.reshape(x.shape), dropping)
-        return _image_conv.plain(activated, kernel[0], options.precision)
+        return _image_conv.twin(activated, kernel[0], options.precision)
 
     operands = _group_norm.flatten(x), scale, bias, statistics
     dactivated, dkernel = jax.vjp(convolve, _group_norm.output(*operands), kernel)[1](dy)

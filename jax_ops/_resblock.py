@@ -125,7 +125,7 @@ def _block(x: jax.Array, params: Params, temb: Any, dropping: Any, options: _Opt
     wide, precision = wide_dtype(x.dtype), options.half.precision
     is_twin = options.implementation == "xla"
     half = _norm_conv.plain if is_twin else _norm_conv.native
-    convolve = _image_conv.plain if is_twin else _image_conv.ordered
+    convolve = _image_conv.twin if is_twin else _image_conv.ordered
 
     def norm(layer: str, shift: jax.Array | None) -> _norm_conv.Norm:
         own = params[layer]
@@ -172,10 +172,7 @@ def modulate(scale: jax.Array, bias: jax.Array, time: jax.Array) -> tuple[jax.Ar
 def _block_forward(
     x: jax.Array, params: Params, temb: Any, dropping: Any, options: _Options
 ) -> tuple[Any, Any]:
-    """Differentiates every part, whichever gradients are wanted.
-
-    A part that was left out would stay a `custom_vjp`, and refuse an outer forward-mode derivative.
-    """
+    """As one op, so that every parameter that a `vmap` shares gets an ordered sum."""
     return jax.vjp(functools.partial(_block, dropping=dropping, options=options), x, params, temb)
 
 

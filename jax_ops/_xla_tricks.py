@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._unpromised import Primitive, ad, batching, mlir
+from jax_ops import _unpromised
+from jax_ops._unpromised import Primitive, ad, batching, ir, mlir, stablehlo
 
 
 def divide_exactly(x: jax.Array, divisor: jax.Array) -> jax.Array:
@@ -42,16 +43,64 @@ def not_folded(operand: jax.Array) -> jax.Array:
 def keep_whole(x: jax.Array, axes: Container[int], beside: Any = ()) -> jax.Array:
     """Stops XLA from sharding `x` along these axes.
 
-    In jax 0.10.2, XLA miscompiles some sharded convolutions, gathers and scatters. This needs the
-    mesh, from `jax.set_mesh` or from the type of `x` or of an array `beside` it.
+    In jax 0.10.2, XLA miscompiles some sharded convolutions, gathers and scatters. JAX's own
+    constraint needs the mesh, which `jit(in_shardings=...)` does not show while it traces.
     """
-    meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves((x, beside))]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    if not _mesh_in_sight(x, beside).empty:
+        return keep_whole_on_mesh(x, axes, beside)
+    return _keep_whole_p.bind(x, is_whole=tuple(axis in axes for axis in range(x.ndim)))
+
+
+def keep_whole_on_mesh(x: jax.Array, axes: Container[int], beside: Any = ()) -> jax.Array:
+    """`keep_whole` with none of our primitives. It does nothing unless a mesh is in sight."""
+    mesh = _mesh_in_sight(x, beside)
     if not mesh.auto_axes:
         return x
     spec = jax.P(*(None if axis in axes else jax.P.UNCONSTRAINED for axis in range(x.ndim)))
     return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
+
+
+def _mesh_in_sight(*arrays: Any) -> jax.sharding.AbstractMesh:
+    """That of `jax.set_mesh` or of an array's type, or else an empty one."""
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _batch_keep_whole(
+    operands: Sequence[Any], axes: Sequence[int], is_whole: tuple[bool, ...]
+) -> tuple[Any, int]:
+    (axis,) = axes
+    return _keep_whole_p.bind(*operands, is_whole=(*is_whole[:axis], False, *is_whole[axis:])), axis
+
+
+def _lower_keep_whole(ctx: mlir.LoweringRuleContext, x: Any, is_whole: tuple[bool, ...]) -> Any:
+    uses_shardy = jax.config.values.get("jax_use_shardy_partitioner", True)
+    # A program that is exported for one device may yet be called on several. If that is under a
+    # partly manual shard_map, GSPMD aborts on its annotation.
+    may_be_sharded_later = uses_shardy and _unpromised.is_exporting(ctx)
+    if len(_unpromised.automatic_groups(ctx)[0]) == 1 and not may_be_sharded_later:
+        return [x]
+    if uses_shardy:
+        # To Shardy, an empty mesh stands for whichever mesh reaches the array.
+        axes = ", ".join("{}" if whole else "{?}" for whole in is_whole)
+        sharding = ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{axes}]>")
+        return ir.Operation.create(
+            "sdy.sharding_constraint", [x.type], [x], {"sharding": sharding}
+        ).results
+    free = ",".join(str(axis) for axis, whole in enumerate(is_whole) if not whole)
+    config = ir.StringAttr.get(f"unspecified_dims=[{free}]" if free else "")
+    annotation = stablehlo.CustomCallOp([x.type], [x], "Sharding", backend_config=config)
+    annotation.attributes["mhlo.sharding"] = ir.StringAttr.get("{replicated}")
+    return annotation.results
+
+
+_keep_whole_p = Primitive("jax_ops_keep_whole")
+_keep_whole_p.def_impl(lambda x, is_whole: x)
+_keep_whole_p.def_abstract_eval(lambda x, is_whole: x)
+ad.deflinear2(_keep_whole_p, lambda dy, x, **params: [_keep_whole_p.bind(dy, **params)])
+batching.primitive_batchers[_keep_whole_p] = _batch_keep_whole
+mlir.register_lowering(_keep_whole_p, _lower_keep_whole)
 
 
 def multiply_wide(word: jax.Array, constant: int) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ from test_group_norm import reference as group_norm
 
 from benchmarks import heap
 from contract import Case, Contract
-from jax_ops import dropout_mask, resblock, resblock_params_from_torch
+from jax_ops import dropout_mask, export_checks, resblock, resblock_params_from_torch
 from sharding import Layout, mesh_of
 from support import (
     DATA,
@@ -21,6 +21,7 @@ from support import (
     own_kernels,
     recorded,
     run_function,
+    value_and_vjp,
     wide,
 )
 
@@ -286,6 +287,40 @@ def test_the_gpus_forms_of_the_convolutions(kind, mapped, rng, monkeypatch):
     with jax.set_mesh(mesh_of(kind)):
         found = jax.jit(case.with_gradients(op))(*jax.device_put((dy, x), jax.P("a")), *rest)
     case.check(found, expected, (dy, x, *rest))
+
+
+@pytest.mark.parametrize(
+    ("side", "specs", "exported"),
+    [
+        (3, (jax.P(None, "a"), jax.P()), False),
+        (2, (jax.P(None, None, "a"), jax.P(None, None, None, "b")), False),
+        (3, (jax.P(None, "a"), jax.P()), True),
+    ],
+    ids=["rows", "columns-and-channels", "exported-for-one-device"],
+)
+@pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_mesh_that_only_in_shardings_names(side, specs, exported, implementation, rng):
+    """XLA miscompiles these convolutions if it is free to shard them."""
+    x, dy, kernel = *normal(rng, (2, 2, 2, 6, 4)), normal(rng, (side, side, 4, 4))
+    norm = {"scale": np.ones(4, np.float32), "bias": np.zeros(4, np.float32)}
+
+    def params(kernel):
+        conv = {"kernel": kernel, "bias": norm["bias"]}
+        return {"norm1": norm, "conv1": conv, "norm2": norm, "conv2": conv}
+
+    def step(x, kernel):
+        options = {"epsilon": 1e-5, "num_groups": 2, "precision": "highest"}
+        op = functools.partial(resblock, **options, implementation=implementation)
+        return value_and_vjp(lambda x, kernel: op(x, params(kernel)), dy, x, kernel)
+
+    if exported:
+        step = jax.export.export(jax.jit(step), disabled_checks=export_checks())(x, kernel).call
+    mesh = mesh_of("Auto", (2, 2), ("a", "b"))
+    found = jax.jit(step, in_shardings=[jax.NamedSharding(mesh, spec) for spec in specs])(x, kernel)
+    y, vjp = reference(x, params(kernel), None, 2)
+    dx, grads, _ = vjp(f64(dy))
+    jax.tree.map(assert_close, found, (y, dx, grads["conv1"]["kernel"] + grads["conv2"]["kernel"]))
 
 
 @pytest.mark.transformation
