@@ -40,6 +40,29 @@ def write_las(path, classes=GROUND * -4 + 6, point_format=3, withheld=(0, 0, 0, 
     data.write(path)
 
 
+def write_classes(path, classes, point_format=6, **flags):
+    """A cloud whose x is each point's number. In a PLY or npz file, the flags keep their names."""
+    points = np.arange(len(classes))[:, None] * np.float64([1, 0, 0])
+    if path.suffix == ".npz":
+        write_npz(path, points=points, classification=classes, **flags)
+    elif path.suffix == ".ply":
+        columns = dict(zip("xyz", points.T, strict=True), scalar_Classification=classes, **flags)
+        vertices = np.array([*zip(*columns.values(), strict=True)], [(n, "f4") for n in columns])
+        plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")]).write(path)
+    else:
+        data = laspy.create(point_format=point_format)
+        data.xyz, data.classification = points, np.uint8(classes)
+        for name, values in flags.items():
+            data[name] = np.uint8(values)
+        data.write(path)
+
+
+def ground_and_objects(path, **options):
+    """The numbers of the points that `write_classes` wrote."""
+    scan = scans.read(path, **options)
+    return [scan.points[own, 0].round().tolist() for own in (scan.ground, ~scan.ground)]
+
+
 def write_npz(path, **arrays):
     with path.open("wb") as file:
         np.savez(file, **{"points": POINTS} | arrays)
@@ -114,6 +137,112 @@ def test_class_zero_never_goes_silently(classes, ground_label, ground, word, tmp
     write_las(tmp_path / "a.las", classes)
     assert scans.read(tmp_path / "a.las", ground_label).ground.tolist() == ground
     assert word in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "point_format"),
+    [("a.las", 0), ("a.las", 3), ("a.las", 6), ("a.laz", 8), ("a.ply", None), ("a.npz", None)],
+)
+def test_each_class_means_what_the_specification_says(name, point_format, tmp_path, capsys):
+    write_classes(tmp_path / name, range(23), point_format)
+    ground, objects = ground_and_objects(tmp_path / name)
+    assert ground == [2, 8, 11, 20]
+    assert objects == [1, 3, 4, 5, 6, 9, 10, 13, 14, 15, 16, 17, 19, 21]
+    said = capsys.readouterr().err
+    assert "2 of 23 points as noise, of class 7, 18" in said and "overlap, of class 12" in said
+
+
+CLASSES = [2, 6, 2, 2, 6, 1, 1, 2, 6]
+WITHHELD = np.array([0, 0, 1, 0, 0, 0, 0, 0, 0])
+OVERLAP = np.array([0, 0, 0, 1, 1, 1, 0, 0, 0])
+KEY_POINT = np.array([0, 0, 0, 0, 0, 0, 0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("a.las", "withheld overlap key_point"),
+        ("a.npz", "withheld overlap key_point"),
+        ("a.ply", "Withheld Overlap KeyPoint"),
+        ("a.ply", "scalar_Withheld_Flag scalar_Overlap_Flag scalar_Keypoint_Flag"),
+        ("a.ply", "scalar_[Classif]_Withheld_flag [Classif]_Overlap_flag [Classif]_Key-point_flag"),
+        ("a.ply", "ClassFlags"),
+        ("a.npz", "classification_flags"),
+    ],
+)
+def test_flags_under_each_programs_names(name, fields, tmp_path):
+    """A flagged point keeps its class, unless it is withheld, or overlap that has no class."""
+    packed = 2 * KEY_POINT + 4 * WITHHELD + 8 * OVERLAP
+    values = (WITHHELD, OVERLAP, KEY_POINT) if " " in fields else [packed]
+    write_classes(tmp_path / name, CLASSES, **dict(zip(fields.split(), values, strict=True)))
+    assert ground_and_objects(tmp_path / name) == [[0, 3, 7], [1, 4, 6, 8]]
+
+
+def test_flags_that_share_the_classs_byte(tmp_path, capsys):
+    flags = {"withheld": [0, 0, 1, 0], "key_point": [0, 0, 0, 1]}
+    write_classes(tmp_path / "a.las", [2, 6, 2, 2], point_format=3, **flags)
+    assert ground_and_objects(tmp_path / "a.las") == [[0, 3], [1]]
+    write_classes(tmp_path / "bytes.ply", [2, 6, 130, 66])
+    assert ground_and_objects(tmp_path / "bytes.ply") == [[0], [1]]
+    assert "2 of 4 points as ambiguous" in capsys.readouterr().err
+    for name in ("own.las", "own.ply"):  # The flags are elsewhere, so these are the user's classes.
+        write_classes(tmp_path / name, [2, 6, 130, 66], withheld=[0] * 4)
+        assert ground_and_objects(tmp_path / name) == [[0], [1, 2, 3]]
+
+
+def test_noise_is_neither_a_label_nor_an_object_beside_class_zero(tmp_path):
+    write_classes(tmp_path / "a.las", [2, 0, 7, 20])
+    assert ground_and_objects(tmp_path / "a.las") == [[0, 3], [1]]
+    write_classes(tmp_path / "a.las", [1, 1, 7])
+    with pytest.raises(scans.ScanError, match="is unlabelled"):
+        scans.read(tmp_path / "a.las")
+    write_classes(tmp_path / "a.las", [18, 7])
+    with pytest.raises(scans.ScanError, match="has only noise points"):
+        scans.read(tmp_path / "a.las")
+
+
+def test_a_scheme_with_another_ground_has_none_of_those_meanings(tmp_path):
+    write_classes(tmp_path / "a.las", [1, 2, 7, 8])
+    assert ground_and_objects(tmp_path / "a.las", ground_label=1) == [[0], [1, 2, 3]]
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.ply"])
+@pytest.mark.parametrize("field", ["label", "Class", "scalar_labels"])
+def test_two_fields_of_labels_must_agree_or_be_chosen_between(name, field, tmp_path):
+    write_classes(path := tmp_path / name, [2, 6, 7], **{field: [1, 0, 0]})
+    assert ground_and_objects(path) == [[0], [1]]
+    write_classes(path, [2, 6, 2], **{field: [0, 1, 1]})
+    with pytest.raises(scans.ScanError, match=f"lassification and {field}, .*2 of 3.*label-field"):
+        scans.read(path)
+    assert ground_and_objects(path, label_field="classification") == [[0, 2], [1]]
+    assert ground_and_objects(path, label_field=field) == [[1, 2], [0]]
+    with pytest.raises(scans.ScanError, match="has no field truth, only"):
+        scans.read(path, label_field="truth")
+
+
+@pytest.mark.parametrize("other", ["b.pcd", "b.E57", "b.xyz", "b.las.gz"])
+def test_a_cloud_in_another_format_stops_the_folder(other, tmp_path):
+    write_las(tmp_path / "a.las")
+    (tmp_path / other).write_text("1 2 3")
+    with pytest.raises(scans.ScanError, match=f"has {other}, in a format that cannot be read"):
+        scans.read_folder(tmp_path)
+
+
+def test_whatever_else_is_not_read_is_named(tmp_path, capsys):
+    write_las(tmp_path / "a.las")
+    (tmp_path / "a.prj").write_text("")
+    (tmp_path / "more").mkdir()
+    assert [scan.name for scan in scans.read_folder(tmp_path)] == ["a"]
+    assert re.findall(r"([\w.]+): not read", capsys.readouterr().err) == ["a.prj", "more"]
+
+
+@pytest.mark.parametrize("other", ["tile.laz", "tile.ply", "tile.copc.laz"])
+def test_two_clouds_of_one_name(other, tmp_path):
+    for name in ("tile.las", other):
+        write_classes(tmp_path / name, [2, 6])
+    with pytest.raises(scans.ScanError, match="two clouds of one name") as refusal:
+        scans.read_folder(tmp_path)
+    assert "tile.las" in str(refusal.value) and other in str(refusal.value)
 
 
 def test_the_grounds_label_can_be_named(tmp_path):

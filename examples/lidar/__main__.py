@@ -25,6 +25,8 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         help="its side, in the clouds' units (default: 1, or the checkpoint's)",
     )
     add("--ground-label", type=int, help="default: 1, or 2 in a LAS classification")
+    about = "the field that holds the labels (default: classification, labels, label or class)"
+    add("--label-field", metavar="NAME", help=about)
     add("--restore", type=pathlib.Path, help="a checkpoint to test, instead of training")
     return parser, parser.parse_args()
 
@@ -60,7 +62,7 @@ def main() -> None:
         parser.error(f"--voxel must be positive, got {voxel}")
     try:
         found = (
-            scans.read_folder(options.folder, options.ground_label)
+            scans.read_folder(options.folder, options.ground_label, options.label_field)
             if options.folder
             else scans.depth_scan()
         )

@@ -3,22 +3,18 @@
 import dataclasses
 import pathlib
 import sys
-import tempfile
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import laspy
 import numpy as np
-import plyfile
 
 from examples import stereo
+from examples.lidar import files, las_classes
+from examples.lidar.files import Fields, ScanError
 
-_LABEL_NAMES = ("labels", "label", "classification", "class")
-_LAS_GROUND = 2
-
-
-class ScanError(ValueError):
-    """A file or folder cannot be used. The message names it."""
+# These fields hold LAS classes. The second is CloudCompare's "[Classif] Value".
+_CLASS_NAMES = "classification", "classifvalue"
+_LABEL_NAMES = "labels", "label", "class"
+_PACKED_FLAG_NAMES = "ClassFlags", "classification_flags"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,128 +24,162 @@ class Scan:
     ground: np.ndarray  # (P,) bool.
 
 
-class _Contents(NamedTuple):
-    points: Any
-    labels: Any
-    usual_ground: int  # The ground's label, unless the user names another.
-    withheld: Any  # True on points that the file marks as deleted, or False if it marks none.
+class _Labels(NamedTuple):
+    """One field, and how to read it."""
+
+    name: str
+    values: np.ndarray
+    ground_label: int
+    are_las_classes: bool
+
+    @property
+    def ground(self) -> np.ndarray:
+        wanted = las_classes.GROUND_CLASSES if self.are_las_classes else self.ground_label
+        return np.isin(self.values, wanted)
 
 
-def read_folder(folder: pathlib.Path, ground_label: int | None = None) -> list[Scan]:
-    if not folder.is_dir():
-        raise ScanError(f"{folder} is not a folder")
-    # Names that start with a dot are the system's, such as macOS's "._tile.npz".
-    paths = [
-        p for p in sorted(folder.iterdir()) if p.suffix.lower() in _READERS and p.name[0] != "."
-    ]
-    if not paths:
-        raise ScanError(f"{folder} has no file that ends in {', '.join(_READERS)}")
-    found = [read(path, ground_label) for path in paths]
+def read_folder(
+    folder: pathlib.Path, ground_label: int | None = None, label_field: str | None = None
+) -> list[Scan]:
+    found = [read(path, ground_label, label_field) for path in _clouds_in(folder)]
     if not any(scan.ground.any() for scan in found):
         raise ScanError(f"{folder} has no ground point: name their label with --ground-label")
     return found
 
 
-def read(path: pathlib.Path, ground_label: int | None = None) -> Scan:
-    try:
-        points, labels, usual, withheld = _READERS[path.suffix.lower()](path)
-        points, labels = np.asarray(points, np.float64), np.asarray(labels, np.float64)
-    except ScanError:
-        raise
-    except Exception as error:  # Each library has its own kinds, for a file that it cannot parse.
-        raise ScanError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
-    if points.ndim != 2 or points.shape[1] != 3 or not len(points):
-        raise ScanError(f"{path} must have points of shape (P, 3), and has {points.shape}")
-    if labels.shape not in ((len(points),), (len(points), 1)):
-        raise ScanError(f"{path} has {len(points)} points, but labels of shape {labels.shape}")
-    if np.size(withheld) not in (1, len(points)):
-        raise ScanError(f"{path} has {len(points)} points, but {np.size(withheld)} withheld flags")
-    withheld = np.broadcast_to(np.ravel(withheld) != 0, len(points))
-    if withheld.all():
-        raise ScanError(f"{path} has only withheld points")
-    points, labels = _leave_out(path, "withheld", withheld, points, labels.ravel())
-    if bad := np.count_nonzero(~np.isfinite(np.column_stack([points, labels])).all(1)):
-        raise ScanError(f"{path} has {bad} points whose coordinates or label are not finite")
-    values = set(np.unique(labels).tolist())
-    shown = ", ".join(f"{value:g}" for value in sorted(values)[:10])
-    if ground_label is None and usual == 1 and not values <= {0, 1}:
-        raise ScanError(f"{path} has the labels {shown}: name the ground's with --ground-label")
-    ground = usual if ground_label is None else ground_label
-    if ground not in values and values <= {0, 1}:
+def _clouds_in(folder: pathlib.Path) -> list[pathlib.Path]:
+    if not folder.is_dir():
+        raise ScanError(f"{folder} is not a folder")
+    # Names that start with a dot are the system's, such as macOS's "._tile.npz".
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    endings = ", ".join(files.ENDINGS)
+    if unread := [path.name for path in entries if path.suffix.lower() in files.OTHER_ENDINGS]:
         raise ScanError(
-            f"{path} is unlabelled: no point has the ground's label {ground}, only {shown}"
+            f"{folder} has {', '.join(unread)}, in a format that cannot be read: "
+            f"convert or unpack each to one of {endings}, or move it out of the folder"
         )
-    if usual == ground == _LAS_GROUND and 0 in values:
-        # Class 0 means "never classified". Where nothing else is an object, it is what was left
-        # when the ground had been found.
-        if values - {0, ground}:
-            points, labels = _leave_out(path, "never classified", labels == 0, points, labels)
+    clouds: dict[str, pathlib.Path] = {}
+    for path in entries:
+        if path.suffix.lower() not in files.ENDINGS:
+            why = "it is a folder" if path.is_dir() else f"it ends in none of {endings}"
+            print(f"{path}: not read, since {why}", file=sys.stderr)
+        elif (first := clouds.setdefault(path.stem.removesuffix(".copc"), path)) != path:
+            raise ScanError(
+                f"{folder} has {first.name} and {path.name}, two clouds of one name: "
+                "remove one if they are copies, or else rename it"
+            )
+    if not clouds:
+        raise ScanError(f"{folder} has no file that ends in {endings}")
+    return list(clouds.values())
+
+
+def read(
+    path: pathlib.Path, ground_label: int | None = None, label_field: str | None = None
+) -> Scan:
+    with files.open_cloud(path) as (points, fields):
+        if points.ndim != 2 or points.shape[1] != 3 or not len(points):
+            raise ScanError(f"{path} must have points of shape (P, 3), and has {points.shape}")
+        labels = _choose_labels(fields, len(points), ground_label, label_field)
+        kept = np.ones(len(points), bool)
+        for reason, unwanted in _unwanted(fields, labels).items():
+            kept = _leave_out(path, reason, unwanted, kept, labels)
+    if bad := np.count_nonzero(~np.isfinite(np.column_stack([points, labels.values])[kept]).all(1)):
+        raise ScanError(f"{path} has {bad} points whose coordinates or label are not finite")
+    values = set(np.unique(labels.values[kept]).tolist())
+    shown = ", ".join(f"{value:g}" for value in sorted(values)[:10])
+    if ground_label is None and not labels.are_las_classes and not values <= {0, 1}:
+        raise ScanError(f"{path} has the labels {shown}: name the ground's with --ground-label")
+    if labels.ground_label not in values and values <= {0, 1}:
+        raise ScanError(
+            f"{path} is unlabelled: no point has the ground's label {labels.ground_label}, "
+            f"only {shown}"
+        )
+    if labels.are_las_classes and las_classes.NEVER_CLASSIFIED in values:
+        # Where nothing else is an object, this class is what was left when the ground was found.
+        unknown = labels.values == las_classes.NEVER_CLASSIFIED
+        if (kept & ~labels.ground & ~unknown).any():
+            kept = _leave_out(path, "never classified", unknown, kept, labels)
         else:
             print(f"{path}: its unclassified points, of class 0, count as objects", file=sys.stderr)
-    return Scan(path.stem, points, labels == ground)
+    return Scan(path.stem, points[kept], labels.ground[kept])
+
+
+def _choose_labels(
+    fields: Fields, count: int, ground_label: int | None, label_field: str | None
+) -> _Labels:
+    """Of several fields, the classification is taken, if they all agree on the ground."""
+
+    def labels_in(name: str) -> _Labels:
+        values = fields[name]
+        if values.shape not in ((count,), (count, 1)):
+            raise ScanError(f"{fields.path} has {count} points, but labels of shape {values.shape}")
+        is_classification = files.plain_name(name) in _CLASS_NAMES
+        usual = las_classes.GROUND if is_classification else 1
+        ground = usual if ground_label is None else ground_label
+        # Where the ground has another number, the classes are not the specification's.
+        return _Labels(name, values.ravel(), ground, is_classification and ground == usual)
+
+    if label_field or fields.is_las:
+        return labels_in(fields.one(label_field or "classification"))
+    if not (names := fields.called([*_CLASS_NAMES, *_LABEL_NAMES])):
+        wanted, found = ", ".join([*_LABEL_NAMES, "classification"]), ", ".join(fields.names)
+        raise ScanError(
+            f"{fields.path} is unlabelled: it has none of {wanted}, only {found}. "
+            "--label-field names another field"
+        )
+    first, *others = map(labels_in, names)
+    for other in others:
+        if differing := np.count_nonzero(first.ground != other.ground):
+            raise ScanError(
+                f"{fields.path} has both {first.name} and {other.name}, which disagree on whether "
+                f"{differing} of {count} points are ground: choose one with --label-field"
+            )
+    return first
+
+
+def _unwanted(fields: Fields, labels: _Labels) -> dict[str, np.ndarray]:
+    """The points to leave out, by the reason."""
+    count = len(labels.values)
+    withheld = _flag(fields, "withheld", count)
+    unwanted = {} if withheld is None else {"withheld": withheld}
+    if labels.are_las_classes:
+        overlap = _flag(fields, "overlap", count)
+        overlap = np.zeros(count, bool) if overlap is None else overlap
+        unwanted |= las_classes.without_truth(labels.values, overlap)
+        if withheld is None:
+            # Without flags beside it, 130 may be withheld ground, or a class of the user's own.
+            is_ambiguous = labels.values >= las_classes.FIRST_WITH_FLAGS
+            unwanted["ambiguous (a class, or flags and a class)"] = is_ambiguous
+    return unwanted
+
+
+def _flag(fields: Fields, flag: str, count: int) -> np.ndarray | None:
+    """Where any field sets a LAS flag, or None if the file has no field for it."""
+    own = fields.called([flag, f"{flag} flag", f"[Classif] {flag} flag"])
+    columns = []
+    for name in (*own, *fields.called(_PACKED_FLAG_NAMES)):
+        values = fields[name].ravel()
+        if values.size not in (1, count):
+            raise ScanError(f"{fields.path} has {count} points, but {values.size} {flag} flags")
+        # CloudCompare gives NaN to the points of a merged cloud that lacked the field.
+        values = np.broadcast_to(np.nan_to_num(values), count)
+        columns.append(values if name in own else values // las_classes.FLAG_BITS[flag] % 2)
+    return np.any(columns, axis=0) if columns else None
 
 
 def _leave_out(
-    path: pathlib.Path, reason: str, unwanted: np.ndarray, points: np.ndarray, labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The other points and their labels. Tells the user what has gone."""
-    if unwanted.any():
-        classes = ", ".join(f"{value:g}" for value in np.unique(labels[unwanted]))
-        share = f"{np.count_nonzero(unwanted)} of {len(points)} points"
+    path: pathlib.Path, reason: str, unwanted: np.ndarray, kept: np.ndarray, labels: _Labels
+) -> np.ndarray:
+    """Which points are still kept. Tells the user what has gone."""
+    going, staying = kept & unwanted, kept & ~unwanted
+    if not staying.any():
+        after = "" if kept.all() else " beside those already left out"
+        raise ScanError(f"{path} has only {reason} points{after}")
+    if going.any():
+        classes = ", ".join(f"{value:g}" for value in np.unique(labels.values[going]))
+        share = f"{np.count_nonzero(going)} of {len(kept)} points"
         print(f"{path}: left out {share} as {reason}, of class {classes}", file=sys.stderr)
-    return points[~unwanted], labels[~unwanted]
-
-
-class _Fields:
-    """A file's arrays, by their names in lower case, without CloudCompare's "scalar_" in front."""
-
-    def __init__(self, path: pathlib.Path, arrays: Any, names: Iterable[str]) -> None:
-        self.path, self.arrays = path, arrays
-        self.names = {name.lower().removeprefix("scalar_"): name for name in names}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self.names:
-            raise ScanError(f"{self.path} has no field {name}, only {', '.join(self.names)}")
-        return np.array(self.arrays[self.names[name]])
-
-    def with_labels(self, points: np.ndarray) -> _Contents:
-        withheld = self["withheld"] if "withheld" in self.names else False
-        for name in _LABEL_NAMES:
-            if name in self.names:
-                usual = _LAS_GROUND if name == "classification" else 1
-                return _Contents(points, self[name], usual, withheld)
-        wanted, found = ", ".join(_LABEL_NAMES), ", ".join(self.names)
-        raise ScanError(f"{self.path} is unlabelled: it has none of {wanted}, only {found}")
-
-
-def _read_npz(path: pathlib.Path) -> _Contents:
-    with path.open("rb") as file, np.load(file) as arrays:
-        fields = _Fields(path, arrays, arrays.files)
-        return fields.with_labels(fields["points"])
-
-
-def _read_ply(path: pathlib.Path) -> _Contents:
-    # plyfile takes only an ASCII header, though comments come in any encoding. It is quick only on
-    # a real file, which it maps into memory.
-    header, end, body = path.read_bytes().partition(b"end_header")
-    with tempfile.TemporaryDirectory() as folder:
-        copy = pathlib.Path(folder, path.name)
-        escaped = header.decode("utf-8-sig", "replace").encode("ascii", "backslashreplace")
-        copy.write_bytes(escaped + end + body)
-        vertices = plyfile.PlyData.read(copy)["vertex"].data
-        fields = _Fields(path, vertices, vertices.dtype.names)
-        return fields.with_labels(np.column_stack([fields[axis] for axis in "xyz"]))
-
-
-def _read_las(path: pathlib.Path) -> _Contents:
-    with laspy.open(path) as file:
-        promised, data = file.header.point_count, file.read()
-    if len(data.points) != promised:
-        raise ScanError(f"{path} is cut short: it has {len(data.points)} of {promised} points")
-    return _Contents(data.xyz, data.classification, _LAS_GROUND, data.withheld)
-
-
-_READERS = {".npz": _read_npz, ".ply": _read_ply, ".las": _read_las, ".laz": _read_las}
+    return staying
 
 
 def depth_scan() -> list[Scan]:
