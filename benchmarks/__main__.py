@@ -102,11 +102,19 @@ def run_all(run: results.Run, entries: list[suites.Entry], options: argparse.Nam
         agreed &= not any(reason.startswith(DIFFERS) for reason in found[1].values())
         about = workload.description, workload.input_bytes, workload.work
         run.results.append(results.Result(entry.name, dtype, *about, *found, entry.size))
+        run.pending = [later.name for later, _ in jobs[number:]]
         show_progress()
         print(report.table(run.results[-1]), flush=True)
         if options.json:  # Each time, so that an interrupted run keeps what it has.
             results.save(run, options.json)
     return agreed
+
+
+def load(path: pathlib.Path) -> results.Run:
+    run = results.load(path)
+    if run.interruption:
+        print(f"{path} is a run that was {run.interruption}.")
+    return run
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -118,9 +126,9 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     try:
         if options.compare:
-            print(compare.compare(*map(results.load, options.compare)))
+            print(compare.compare(*map(load, options.compare)))
             return 0
-        run = results.load(options.show) if options.show else None
+        run = load(options.show) if options.show else None
     except results.UnreadableFile as error:
         parser.error(str(error))
     if run:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import pathlib
 import re
 import time
@@ -23,11 +24,18 @@ def keep_freed_memory() -> bool:
     return mallopt is not None and all(mallopt(*setting) for setting in settings)
 
 
+def sees_every_peak() -> bool:
+    """glibc cannot be made to trim the end of another thread's arena, and a call reuses it unseen.
+
+    One arena for all threads prevents that. It changes the times, so it is not the default.
+    """
+    return os.environ.get("MALLOC_ARENA_MAX") == "1"
+
+
 def peak_bytes(run: Callable[[], Any]) -> int | None:
     """How far resident memory rises during a call, whichever library allocates it.
 
-    glibc cannot be made to trim the end of another thread's arena, and what the call allocates
-    there is missed. With MALLOC_ARENA_MAX=1 in the environment there is no such arena.
+    That counts what other threads allocate only if `sees_every_peak()`.
     """
     # JAX holds a program's temporaries until it has run another, and `run` would reuse them.
     (jnp.ones((256, 256)) @ jnp.ones((256, 256))).block_until_ready()

@@ -44,7 +44,7 @@ def measure(
     if workload.timed:
         with turns.take(alone=True):
             (_time_in_turn if on_cpu else _time_on_the_device)(field, rounds, progress)
-        if on_cpu and workload.input_bytes >= _LEAST_INPUT_FOR_PEAK:
+        if on_cpu and workload.input_bytes >= _LEAST_INPUT_FOR_PEAK and heap.sees_every_peak():
             for ready in field:
                 if ready.contestant.role is not Role.FLOOR:
                     ready.measurement.peak = heap.peak_bytes(ready.run)

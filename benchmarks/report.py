@@ -13,7 +13,7 @@ def heading(run: Run) -> str:
             ", ".join(f"{name} {version}" for name, version in run.libraries.items()),
             "Times are medians in ms, with half their range. A step is the forward pass with all "
             "gradients.\nMemory is in units of the input: saved for the backward pass, temporary "
-            "in XLA's plan, and at a step's peak.",
+            "in XLA's plan, and at a step's peak,\nwhich is measured with MALLOC_ARENA_MAX=1.",
         ]
     )
 

@@ -83,6 +83,16 @@ class Run:
     machine: dict[str, str]
     libraries: dict[str, str]
     results: list[Result]
+    # The workloads that it has yet to measure. A finished run has none, and does not store this.
+    pending: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def interruption(self) -> str:
+        """What a reader must know of an unfinished run, or nothing."""
+        if not self.pending:
+            return ""
+        done, planned = len(self.results), len(self.results) + len(self.pending)
+        return f"interrupted after {done} of {planned} workloads, at {self.pending[0]}"
 
 
 class UnreadableFile(Exception):
@@ -90,12 +100,23 @@ class UnreadableFile(Exception):
 
 
 def save(run: Run, path: pathlib.Path) -> None:
-    path.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(run)}, indent=1) + "\n")
+    """An interruption while it writes leaves the file as it was."""
+    stored = {"format": FORMAT, **dataclasses.asdict(run)}
+    if not run.pending:
+        del stored["pending"]
+    text = json.dumps(stored, indent=1) + "\n"
+    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
+        path.write_text(text)
+        return
+    target = path.resolve()
+    draft = target.with_name(f"{target.name}.partial")
+    draft.write_text(text)
+    draft.replace(target)
 
 
 def load(path: pathlib.Path) -> Run:
     try:
-        stored = json.loads(path.read_bytes())
+        stored = _parse(path.read_bytes())
         if not isinstance(stored, dict) or "format" not in stored:
             raise ValueError("it has no format number")
         if stored["format"] != FORMAT:
@@ -105,6 +126,15 @@ def load(path: pathlib.Path) -> Run:
         raise UnreadableFile(f"cannot read {path} as benchmark results: {error}") from error
 
 
+def _parse(text: bytes) -> Any:
+    if not text.strip():
+        raise ValueError("it is empty")
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"it is cut short, or is not JSON ({error})") from error
+
+
 def _decode(kind: Any, value: Any, place: str) -> Any:
     """Builds a value of an annotated type from JSON. Unknown fields are left out."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
@@ -112,7 +142,7 @@ def _decode(kind: Any, value: Any, place: str) -> Any:
         return None if value is None else _decode(parts[0], value, place)
     expected = dict if dataclasses.is_dataclass(kind) else origin or kind
     accepted: Any = (int, float) if kind is float else expected
-    if not isinstance(value, accepted):
+    if not isinstance(value, accepted) or isinstance(value, bool):
         raise ValueError(f"{place} must be of type {expected.__name__}, got {value!r:.40}")
     if origin is list:
         return [_decode(parts[0], item, f"{place}[{index}]") for index, item in enumerate(value)]

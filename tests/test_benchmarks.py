@@ -7,6 +7,7 @@ import json
 import operator
 import os
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -112,6 +113,15 @@ def test_the_peak_counts_memory_that_was_freed_again():
     if (peak := heap.peak_bytes(lambda: np.ones(2**23).sum())) is None:
         pytest.skip("needs Linux and glibc")
     assert abs(peak - 2**26) < 2**23 and heap.peak_bytes(lambda: 0) < 2**23
+
+
+@pytest.mark.parametrize(("arenas", "peak"), [("1", 5), ("", None), ("4", None)])
+def test_no_peak_is_reported_that_another_arena_could_hide(arenas, peak, monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", arenas)
+    monkeypatch.setattr(heap, "peak_bytes", lambda run: 5)
+    ours = Contestant("jax_ops", Role.OURS, (1.0,), jnp.sin)
+    (found,), _ = measure.measure(Workload("", [ours], 2**30), 1)
+    assert found.peak == (peak if jax.default_backend() == "cpu" else None)
 
 
 def plane(name, lines):
@@ -221,6 +231,81 @@ def test_the_published_tables_are_those_of_the_stored_runs():
     page = publish.PAGE.read_text("utf-8")
     assert set(re.findall(r"<!-- table: (\w+)", page)) == set(publish.TABLES)
     assert publish.with_tables(page) == page, "run `python -m benchmarks.publish`"
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    """A copy of the stored runs, from which `publish` writes a copy of the page."""
+    shutil.copytree(publish.DOCS / "runs", tmp_path / "runs")
+    shutil.copy(publish.PAGE, tmp_path)
+    monkeypatch.setattr(publish, "DOCS", tmp_path)
+    for name in ("PAGE", "CHART"):
+        monkeypatch.setattr(publish, name, tmp_path / getattr(publish, name).name)
+    return tmp_path / "runs"
+
+
+def assert_not_published(path, cause):
+    before = publish.PAGE.read_bytes()
+    with pytest.raises(SystemExit, match=f"{re.escape(str(path))} .*{cause}"):
+        publish.main()
+    assert publish.PAGE.read_bytes() == before and not publish.CHART.exists()
+
+
+@pytest.mark.parametrize("name", sorted({run for run, _ in publish.TABLES.values()}))
+@pytest.mark.parametrize("kept", [0, 1, -2, -1])
+def test_a_part_of_a_run_is_not_published(name, kept, runs):
+    """These files do not say that they are unfinished."""
+    run = results.load(path := runs / f"{name}.json")
+    shown = [result for result in run.results if result.best("ours") or name == "memory"]
+    results.save(dataclasses.replace(run, results=shown[:kept]), path)
+    assert_not_published(path, "may have been interrupted" if kept else "has no results")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda text: "", "it is empty"),
+        (lambda text: text[: len(text) // 2], "it is cut short"),
+        (lambda text: '{"name": "a package"}', "it has no format number"),
+        (lambda text: text.replace('"ours"', '"peer"'), "has no measurement of jax_ops"),
+        (lambda text: STORED.read_text(), "beside exactly one variant"),
+    ],
+)
+def test_a_damaged_or_foreign_run_is_not_published(change, cause, runs):
+    path = runs / "variants.json"
+    path.write_text(change(path.read_text()))
+    assert_not_published(path, cause)
+
+
+def test_an_interrupted_run_keeps_what_it_has_and_says_so(runs, monkeypatch, capsys):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    first = Workload("", [Contestant("jax_ops", Role.OURS, (1.0,), jnp.sin)], 4)
+    entries = [suites.Entry("first", lambda _: first), suites.Entry("second", interrupt)]
+    monkeypatch.setattr(suites, "entries", lambda _: entries)
+    monkeypatch.setattr(command, "start", lambda *_: results.Run("", {}, {}, []))
+    path, said = runs / "standard.json", "is a run that was interrupted after 1 of 2 workloads"
+    with pytest.raises(KeyboardInterrupt):
+        command.main(["--rounds=1", f"--json={path}"])
+    assert [result.name for result in results.load(path).results] == ["first"]
+    for arguments in (["--show", path], ["--compare", STORED, path]):
+        command.main(list(map(str, arguments)))
+        assert f"{path} {said}, at second" in capsys.readouterr().out
+    assert_not_published(path, said)
+
+
+def test_an_interruption_while_saving_leaves_the_earlier_results(tmp_path, monkeypatch):
+    def write_half(path, text):
+        path.write_bytes(text[: len(text) // 2].encode())
+        raise KeyboardInterrupt
+
+    path = tmp_path / "run.json"
+    shutil.copy(STORED, path)
+    monkeypatch.setattr(type(path), "write_text", write_half)
+    with pytest.raises(KeyboardInterrupt):
+        results.save(results.Run("", {}, {}, []), path)
+    assert results.load(path) == results.load(STORED)
 
 
 def test_a_sweep_is_drawn_and_its_growth_reported(tmp_path, capsys):
