@@ -24,6 +24,15 @@ def entries_under(check: Checks, state_dict: Any, prefix: Any) -> tuple[str, dic
     return prefix, {key.removeprefix(prefix): from_tensor(state_dict[key]) for key in keys}
 
 
+def refuse_resampling_block(check: Checks, state_dict: Any, prefix: str) -> None:
+    """diffusers' `up` and `down` have no weights, but torch's state dict lists every submodule."""
+    submodules = getattr(state_dict, "_metadata", None) or ()
+    for option in ("up", "down"):
+        if f"{prefix}{option}sample" in submodules:
+            expected = "be a block that does not resample (build others from GroupNormSiLU)"
+            check.refuse(prefix[:-1] or "state_dict", expected, f"one with {option}=True")
+
+
 def check_names(check: Checks, what: str, wanted: Sequence[str], given: Sequence[str]) -> None:
     faults = {
         "missing": [name for name in wanted if name not in given],

@@ -10,7 +10,7 @@ from flax import nnx
 from test_octree_conv import PADDED, TREE, clouds
 
 from benchmarks import peers
-from jax_ops import build_octree, octree
+from jax_ops import build_octree, linen, octree
 from jax_ops.nnx import (
     OctreeBatchNorm,
     OctreeConv,
@@ -166,6 +166,16 @@ def test_batch_norm_is_flaxs_on_the_real_rows_of_all_devices(rng):
     jax.tree.map(assert_close, nnx.state(ours), nnx.state(flax))
     ours, flax = (nnx.view(layer, use_running_average=True) for layer in (ours, flax))
     assert_close(ours(x[3], mask[3])[:5], flax(x[3, :5]))
+
+
+def test_a_lone_batch_norm_follows_the_data_as_fast_as_ocnns(ocnn, torch, rng):
+    x, mask = 3 + normal(rng, (50, 4)), np.ones(50, bool)
+    theirs, ours = ocnn.nn.OctreeBatchNorm(4), OctreeBatchNorm(4)
+    theirs(torch.tensor(x)), ours(x, mask)
+    assert_close(ours.mean[...], theirs.running_mean)
+    layer = linen.OctreeBatchNorm(use_running_average=False)
+    _, state = layer.apply(layer.init(jax.random.key(0), x, mask), x, mask, mutable="batch_stats")
+    assert_close(state["batch_stats"]["mean"], theirs.running_mean)
 
 
 def test_batch_norm_takes_a_traced_epsilon_and_a_list_of_axes(rng):

@@ -8,7 +8,7 @@ from flax import nnx
 from test_resblock import state_dict
 
 from jax_ops.nnx import QuantLinear, ResBlock, load_torch_state
-from support import assert_close, assert_equal, load, normal, recorded
+from support import assert_close, assert_equal, load, normal, peer, recorded
 
 
 def block_for(data, **options):
@@ -94,3 +94,58 @@ def test_a_transform_renames_splits_and_drops_and_an_embedding_keeps_its_layout(
         load_torch_state(model, {"a": values, "b": values}, transform=transform)
     with pytest.raises(TypeError, match="transform's result must be a mapping, got ndarray"):
         load_torch_state(model, state, transform=lambda name, array: array)
+
+
+class TiedHead(nnx.Module):
+    """Two layers that share a variable, which torch lays out differently for each."""
+
+    def __init__(self):
+        self.embed = nnx.Embed(3, 3, rngs=nnx.Rngs(0))
+        self.head = nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0))
+        self.head.kernel = self.embed.embedding
+
+
+@pytest.mark.parametrize("make", [Tied, TiedHead])
+def test_a_tied_weight_takes_only_equal_values(make, rng):
+    table, model = normal(rng, (3, 3)), make()
+    table[0, 0] = np.nan
+    if make is Tied:
+        state = dict.fromkeys(("key.weight", "value.weight"), table[1:])
+        name, same, other = "same.weight", table, table + 1e-6
+    else:
+        state, name, same, other = {}, "head.weight", table.T, table
+    state["embed.weight"] = table
+    with pytest.raises(ValueError, match=f"^load_torch_state: embed.weight and {name} must be eq"):
+        load_torch_state(model, state | {name: other})
+    jax.tree.map(assert_equal, nnx.state(model), nnx.state(make()))
+    load_torch_state(model, state | {name: same})
+    assert_equal(model.embed.embedding[...], table)
+
+
+def test_two_variables_with_one_name_in_torch_are_refused():
+    layer = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+    layer.scale = nnx.Param(jnp.ones((2, 2)))
+    with pytest.raises(ValueError, match=r"^load_torch_state: weight must name one variable"):
+        load_torch_state(layer, {"weight": np.ones((2, 2))})
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(jnp.float16, 7e4), (jnp.bfloat16, -1e39)])
+def test_a_value_too_large_for_its_variable_is_refused(dtype, value):
+    layer = nnx.Linear(1, 2, use_bias=False, param_dtype=dtype, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"^load_torch_state: weight must fit b?float16"):
+        load_torch_state(layer, {"weight": np.array([[1], [value]])})
+    load_torch_state(layer, {"weight": np.array([[1], [-np.inf]])})
+    assert_equal(layer.kernel[...], [[1, -np.inf]])
+
+
+@pytest.mark.parametrize("option", ["up", "down"])
+def test_a_block_of_diffusers_that_resamples_is_refused(option):
+    torch, _ = peer("torch"), peer("diffusers")
+    from diffusers.models.resnet import ResnetBlock2D
+
+    options = {"in_channels": 4, "temb_channels": None, "groups": 2}
+    theirs = torch.nn.Sequential(*(ResnetBlock2D(**options, **{option: own}) for own in (0, 1)))
+    block = ResBlock(4, 4, epsilon=1e-6, num_groups=2, rngs=nnx.Rngs(0))
+    load_torch_state(block, theirs.state_dict(), "0")
+    with pytest.raises(ValueError, match=f"^load_torch_state: 1 must .*{option}=True"):
+        load_torch_state(block, theirs.state_dict(), "1")

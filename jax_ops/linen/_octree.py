@@ -109,7 +109,7 @@ class OctreeBatchNorm(nn.Module):
 
     Attributes:
         momentum: The share of the running statistics that a batch leaves. It is 1 minus
-            torch's.
+            torch's, and the default is ocnn's.
         epsilon: Added to the variance.
         axis_name: A mapped axis to take the statistics over. Every real row counts alike,
             however many each member has.
@@ -125,7 +125,7 @@ class OctreeBatchNorm(nn.Module):
     """
 
     use_running_average: bool | None = None
-    momentum: float = 0.99
+    momentum: float = 0.9
     epsilon: float = 1e-5
     axis_name: Hashable | None = None
     dtype: DTypeLike | None = None

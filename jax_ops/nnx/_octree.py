@@ -18,6 +18,7 @@ from jax_ops._layers.initializers import lecun_normal, lecun_normal_transposed
 from jax_ops.nnx._parameters import Metadata, add_parameters, read_parameters
 from jax_ops.octree import Octree
 from jax_ops.octree._tables import parse_kernel
+from jax_ops.octree._tree import parse_octree
 
 
 class _Convolution(nnx.Module):
@@ -28,6 +29,7 @@ class _Convolution(nnx.Module):
     _torch_axes: ClassVar = {"kernel": (0, 1, 2)}
 
     promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
+    _has_spconv_weights = False  # `load_torch_state` sets it.
 
     def __init__(
         self,
@@ -74,14 +76,26 @@ class _Convolution(nnx.Module):
         Returns:
             `(rows, out_features)`, with zeros on padding.
         """
+        if self._has_spconv_weights:
+            self._refuse_full_depths(octree, depth)
         return shared.convolve(self, x, read_parameters(self), octree, depth)
+
+    def _refuse_full_depths(self, octree: Octree, depth: int) -> None:
+        """Above the full depth, empty cells have rows too, which they never have in spconv."""
+        check = Checks(type(self).__name__)
+        full_depth = parse_octree(check, "octree", octree).full_depth
+        depth = check.integer("depth", depth, 0, octree.depth)
+        coarsest = depth if self._transposed else max(depth + 1 - self.stride, 0)
+        if coarsest < full_depth:
+            expected = (
+                f"have no rows for empty cells at depth {coarsest}, since the weights are "
+                "spconv's (build it with full_depth=0)"
+            )
+            check.refuse("octree", expected, f"one with full_depth={full_depth}")
 
     def _from_spconv(self, check: Checks, name: str, weight: Any) -> np.ndarray:
         """`kernel`, from the `(out_features, *extents, in_features)` of spconv."""
-        if self.groups != 1:
-            check.refuse(
-                name, "be for a layer without groups, as in spconv", f"{self.groups} groups"
-            )
+        self._check_spconv_has_it(check, name)
         first, last, weight = self.in_features, self.out_features, check.floats(name, weight)
         check.shape(name, weight, last, *self.kernel_size, first, why="as in spconv")
         if self.kernel_size == (1, 1, 1) and self.stride == 1:
@@ -90,6 +104,31 @@ class _Convolution(nnx.Module):
         else:
             taps = np.reshape(weight, (last, -1, first)).transpose(1, 2, 0)
         return taps.swapaxes(1, 2) if self._transposed else taps
+
+    def _check_spconv_has_it(self, check: Checks, name: str) -> None:
+        """Refuses a layer whose weight fits, but which computes what no layer of spconv does."""
+        if self.groups != 1:
+            check.refuse(
+                name, "be for a layer without groups, as in spconv", f"{self.groups} groups"
+            )
+        if not self.nonempty:
+            expected = "be for a layer with nonempty=True, since spconv has no rows for empty cells"
+            check.refuse(name, expected, "one with nonempty=False")
+        if self.stride == 2:
+            # With any other extents, spconv's coarse voxels are not the parents of its fine ones.
+            has_equal = self.kernel_size == (2, 2, 2)
+        elif self._transposed:
+            has_equal = self.kernel_size == (1, 1, 1)
+        else:
+            has_equal = 2 not in self.kernel_size
+        if not has_equal:
+            expected = (
+                "be for a layer that computes what spconv's does: an OctreeConv with odd extents "
+                "and stride 1, or an OctreeConv or OctreeDeconv with extents 2 and stride 2 "
+                "(any other must be trained again)"
+            )
+            layer = f"an {type(self).__name__} with extents {self.kernel_size}"
+            check.refuse(name, expected, f"{layer} and stride {self.stride}")
 
 
 class OctreeConv(_Convolution):
@@ -167,7 +206,7 @@ class OctreeBatchNorm(nnx.Module):
     Args:
         num_features: The channels of the input.
         momentum: The share of the running statistics that a batch leaves. It is 1 minus
-            torch's.
+            torch's, and the default is ocnn's.
         epsilon: Added to the variance.
         axis_name: A mapped axis to take the statistics over. Every real row counts alike,
             however many each member has.
@@ -193,7 +232,7 @@ class OctreeBatchNorm(nnx.Module):
         self,
         num_features: int,
         *,
-        momentum: float = 0.99,
+        momentum: float = 0.9,
         epsilon: float = 1e-5,
         axis_name: Hashable | None = None,
         use_running_average: bool = False,
