@@ -63,6 +63,13 @@ def plan(rng: np.random.Generator, depth: int) -> tuple[octree.Capacity, octree.
     )
 
 
+def build(
+    points: np.ndarray, capacity: octree.Capacity, normals: np.ndarray | None = None
+) -> tuple[octree.Octree, jax.Array]:
+    """A rare large batch loses some points, which are counted, and does not end the run."""
+    return octree.build_in_jit(points, capacity, normals=normals, overflow="drop")
+
+
 def train(
     model: OctreeOUNet,
     capacities: tuple[octree.Capacity, ...],
@@ -76,8 +83,8 @@ def train(
     @jax.jit
     def step(state: nnx.State, batch: Batch) -> tuple[nnx.State, jax.Array, jax.Array]:
         model, optimizer = nnx.merge(graph, state)
-        part, lost_of_part = octree.build_in_jit(batch.seen, capacities[0], normals=batch.normals)
-        whole, lost = octree.build_in_jit(batch.whole, capacities[1], normals=batch.normals)
+        part, lost_of_part = build(batch.seen, capacities[0], batch.normals)
+        whole, lost = build(batch.whole, capacities[1], batch.normals)
 
         def loss(model: OctreeOUNet) -> jax.Array:
             result = model(part, whole)
@@ -108,9 +115,10 @@ def complete(
     model: OctreeOUNet, capacities: tuple[octree.Capacity, ...], batch: Batch
 ) -> tuple[jax.Array, jax.Array]:
     """The cells of the part, of the answer and of the truth, as grids; and how much overflowed."""
-    part, lost_of_part = octree.build_in_jit(batch.seen, capacities[0], normals=batch.normals)
-    whole, lost = octree.build_in_jit(batch.whole, capacities[1])
-    result, depth = model(part, capacities[1]), part.depth
+    part, lost_of_part = build(batch.seen, capacities[0], batch.normals)
+    whole, lost = build(batch.whole, capacities[1])
+    # A model that has hardly trained may grow any number of nodes.
+    result, depth = model(part, capacities[1], overflow="drop"), part.depth
     grids = [
         octree.to_voxels(jnp.ones((tree.num_rows(depth, True), 1)), tree, depth, nonempty=True)
         for tree in (part, result.octree, whole)

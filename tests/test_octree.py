@@ -221,6 +221,41 @@ def test_an_octree_is_immutable_and_pickles():
         tree.__setstate__({"format": 3})
 
 
+def changed(state, path, value):
+    """A copy with one entry replaced by `value(entry)`, or without it."""
+    if not path:
+        return value(state)
+    copy = state.copy()
+    if value is None and len(path) == 1:
+        del copy[path[0]]
+    else:
+        copy[path[0]] = changed(state[path[0]], path[1:], value)
+    return copy
+
+
+def test_every_damage_to_a_pickle_is_named():
+    state = build_octree(POINTS, 3, 1, normals=POINTS, features=POINTS).__getstate__()
+    arrays = [("counts",), *(("levels", 2, name) for name in state["levels"][2])]
+    arrays += [("leaves", name) for name in state["leaves"]]
+    others = [(name,) for name in ("format", "depth", "full_depth", "batch_size", "leaves")]
+    others += [("levels",), ("levels", 3)]
+    damages = [*itertools.product(arrays + others, [None, str, lambda _: 1.5])]
+    damages += itertools.product(arrays, [lambda a: a[1:], lambda a: a[None], lambda a: a > 0])
+    damages += [((name,), lambda n: n + 1) for name in ("depth", "batch_size", "format", "counts")]
+    damages += [((), list), ((), lambda _: None), (("levels", 1, "neighbors"), lambda _: None)]
+    for path, value in damages:
+        with pytest.raises(ValueError, match=r"^Octree: this pickle is damaged.*: \S.* must "):
+            object.__new__(octree.Octree).__setstate__(changed(state, path, value))
+    with pytest.raises(ValueError, match=r"^Capacity: this pickle is damaged .*nonempty"):
+        object.__new__(Capacity).__setstate__({"depth": 1, "full_depth": 0, "batch_size": 1})
+
+
+def test_stacks_and_trees_on_a_device_pickle():
+    tree = build_octree(POINTS, 3, 1, features=POINTS)
+    for own in (stack([tree, tree]), jax.device_put(tree.lighten())):
+        assert_same_tree(pickle.loads(pickle.dumps(own)), own)
+
+
 def test_building_starts_no_jax_backend():
     program = """
 import pickle, jax, jax_ops

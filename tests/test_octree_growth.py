@@ -10,7 +10,7 @@ import pytest
 from test_octree import assert_same_tree
 from test_octree_conv import PADDED, TREE, clouds
 
-from jax_ops import build_octree, dropout_mask, octree
+from jax_ops import build_octree, dropout_mask, export_checks, octree
 from jax_ops.octree import Capacity
 from sharding import mesh_of
 from support import assert_close, assert_equal, load, normal, peer
@@ -55,7 +55,7 @@ def check_building(batch, capacity, rng):
     strays = [[0, np.nan, 0, 0], [1.001, 0, 0, 0], [0, 0, -np.inf, 1], [0, 0, 0, len(batch)]]
     points = rng.permutation(np.concatenate([octree.pad_points(batch, 80), np.float32(strays)]))
     data = {"normals": points[:, :3] + 2, "features": points[:, :2] * 3}
-    tree, dropped = octree.build_in_jit(points, capacity, **data)
+    tree, dropped = octree.build_in_jit(points, capacity, **data, overflow="drop")
     kept = points_that_fit(batch, capacity)
     data = {"normals": [own + 2 for own in kept], "features": [own[:, :2] * 3 for own in kept]}
     expected = build_octree(kept, capacity.depth, capacity.full_depth, **data, capacity=capacity)
@@ -91,12 +91,17 @@ def check_growing(capacity, rng):
         wanted = np.flatnonzero(np.asarray(tree.mask(depth)) & (scores > 0))
         best = sorted(wanted, key=lambda row, scores=scores: -scores[row])
         chosen, before = sorted(best[: capacity.nonempty[depth]]), cells_of(tree, depth)
-        tree, dropped = jax.device_get(octree.split(tree, depth, scores))
+        tree, dropped = jax.device_get(octree.split(tree, depth, scores, overflow="drop"))
         assert dropped == len(wanted) - len(chosen) and tree.num_nodes(depth, True) == len(chosen)
         assert_equal(cells_of(tree, depth, True)[: len(chosen)], before[chosen])
         if depth < capacity.depth:
             assert tree.num_nodes(depth + 1) == 8 * len(chosen)
         for level, nonempty in itertools.product(range(capacity.depth + 1), [False, True]):
+            if nonempty and tree.num_nodes(level, True) > tree.num_rows(level, True):
+                assert level == depth + 1 and tree.num_nodes(level, True) == 8 * len(chosen)
+                with pytest.raises(octree.CapacityError):
+                    tree.neighbors(level, nonempty=True)
+                continue
             rows, cells = rows_by_cell(tree, level, nonempty), cells_of(tree, level, nonempty)
             around = cells[:, None] + [*itertools.product(*[[-1, 0, 1]] * 3, [0])]
             table = [[rows.get(tuple(cell), -1) for cell in row] for row in around.tolist()]
@@ -111,7 +116,11 @@ def test_a_whole_step_from_points_needs_no_64_bits_and_no_host():
         return x, octree.locate(tree, 3, points), dropped
 
     points = octree.pad_points(clouds(0), 40)
-    program = jax.export.export(jax.jit(generate), platforms=["cpu", "cuda", "tpu"])(points)
+    platforms = ["cpu", "cuda", "tpu"]
+    export = jax.export.export(
+        jax.jit(generate), platforms=platforms, disabled_checks=export_checks()
+    )
+    program = export(points)
     assert "callback" not in program.mlir_module()
     x, rows, dropped = program.call(points)
     assert_equal(x[: TREE.num_nodes(2)], TREE.children(2)[: TREE.num_nodes(2)])
@@ -136,7 +145,9 @@ def test_the_features_of_a_tree_built_under_jit_have_gradients(rng):
 def test_a_batch_for_each_device(kind):
     def run(points):
         tree, dropped = octree.build_in_jit(points, PADDED)
-        grown, lost = octree.split(octree.full_octree(PADDED), 1, tree.coords(1)[:, 0])
+        grown, lost = octree.split(
+            octree.full_octree(PADDED), 1, tree.coords(1)[:, 0], overflow="drop"
+        )
         x = octree.drop_path(jax.random.key(0), tree.input_features("L"), tree, 3, 0.5)
         cells = jax.numpy.column_stack([grown.coords(2), grown.batch_id(2)])
         found = octree.search(tree, 2, cells), octree.locate(tree, 3, points)
@@ -266,6 +277,7 @@ def test_a_light_tree_grows_as_a_whole_one_does():
         (lambda: octree.locate(TREE, 3, np.zeros((2, 3))), "locate: points must have shape"),
         (lambda: octree.split(TREE, 0, [1, 1, 1]), "split: depth must be from 1 to 3"),
         (lambda: octree.split(TREE, 3, TREE.mask(3, True)), "split: scores must have shape"),
+        (lambda: octree.split(TREE, 3, TREE.mask(3), overflow=True), "split: overflow must be one"),
         (lambda: octree.full_octree(TREE), "full_octree: capacity must be a Capacity"),
         (lambda: octree.full_octree(Capacity(1, 1, 1, (1, 7))), "full_octree: depth 1 needs 8"),
         (lambda: octree.build_in_jit(np.zeros((2, 4)), PADDED, normals=np.zeros((3, 3))),

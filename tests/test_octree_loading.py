@@ -14,7 +14,7 @@ from jax_ops.octree import augment
 from support import DATA, assert_close, assert_equal, normal, peer
 
 
-@pytest.mark.parametrize(("highest", "depth"), [(1, 2), (31, 5), (32, 6), (65535, 16)])
+@pytest.mark.parametrize(("highest", "depth"), [(1, 1), (31, 5), (32, 6), (65535, 16)])
 def test_voxels_become_the_finest_cells(highest, depth, rng):
     coords = np.concatenate([rng.integers(highest, size=(50, 3)), [[highest, 0, 0]] * 2])
     features = normal(rng, (52, 2))
@@ -23,6 +23,48 @@ def test_voxels_become_the_finest_cells(highest, depth, rng):
     cells, means = tree.coords(depth, True), tree.input_features("F", True)
     assert sorted(map(tuple, cells)) == sorted(set(map(tuple, coords)))
     assert_close(means, [features[(coords == cell).all(1)].mean(0) for cell in cells])
+
+
+SMALL, LARGE = [[0, 0, 0], [1, 0, 0], [3, 2, 0], [3, 3, 1]], [[0, 0, 0], [40, 9, 9]]
+
+
+def test_a_cloud_of_voxels_does_not_depend_on_its_batch_mates(rng, quick_compiles):
+    same, halve = normal(rng, (27, 1, 1)), normal(rng, (8, 1, 1))
+
+    def first_cloud(batch):
+        tree = octree.build_from_voxels(batch)
+        x, found = np.ones((tree.num_rows(tree.depth, True), 1), np.float32), []
+        for depth in (tree.depth, tree.depth - 1):
+            x = octree.octree_conv(x, halve, tree, depth, kernel_size=2, stride=2, nonempty=True)
+            x = octree.octree_conv(x + 1, same, tree, depth - 1, nonempty=True)
+            found.append(np.asarray(x)[tree.batch_id(depth - 1, True) == 0])
+        return np.concatenate(found)
+
+    assert_close(first_cloud([SMALL, [], LARGE]), first_cloud([SMALL]))
+
+
+def test_what_a_larger_batch_mate_would_change_asks_for_the_depth():
+    def uses(tree):
+        x, point = np.ones((tree.num_rows(4), 1), np.float32), np.zeros((1, 4), np.float32)
+        yield lambda: tree.input_features("LP")
+        yield lambda: octree.locate(tree, 6, point)
+        yield lambda: octree.global_pool(x, tree, 4)  # Alone, the small cloud has one node there.
+
+    tree = octree.build_from_voxels([SMALL, LARGE])
+    for copy in (tree, pickle.loads(pickle.dumps(tree)), octree.merge([tree, tree])):
+        for use in uses(copy):
+            with pytest.raises(ValueError, match=r"batch mates.*Give build_from_voxels a depth"):
+                use()
+    with pytest.raises(ValueError, match=r"^build_from_voxels: .*full_depth=2 .*batch mates"):
+        octree.build_from_voxels([SMALL, LARGE], full_depth=2)
+    fixed = octree.build_from_voxels([SMALL, LARGE], 6), octree.build_from_voxels([LARGE, []])
+    for own in fixed:
+        assert all(len(use()) for use in uses(own))
+
+
+def test_voxels_take_both_depths_from_a_capacity():
+    tree = octree.build_from_voxels(SMALL, capacity=PADDED)
+    assert (tree.depth, tree.full_depth) == (3, 1)
 
 
 def test_merging_is_building_together():

@@ -18,7 +18,7 @@ import jax_ops.nnx as ours
 from benchmarks import peers
 from jax_ops import build_octree, octree
 from jax_ops._layers import initializers
-from support import assert_close, normal, peer
+from support import assert_close, assert_equal, normal, peer, refused
 
 __all__ = ["ocnn", "torch"]  # Fixtures.
 pytestmark = [
@@ -143,20 +143,60 @@ def test_decoders(name, grows, ocnn, torch, x64, request):
         assert_close(result.octree.input_features("F", nonempty=True), result.signal)
 
 
-def test_a_code_decodes_to_the_same_shape_and_overflow_is_counted():
+def test_a_code_decodes_to_the_same_shape_and_overflow_is_refused_or_counted(rng):
     model = ours.OctreeAutoEncoder(3, 1, 2, 1, "L", widths=[8] * 3, blocks=1, rngs=nnx.Rngs(0))
-    model.proj.bias[...] += 1  # So that the empty cloud has a code too.
+    model.proj.bias[...] += normal(rng, 8)  # So that the empty cloud has a code too.
+    for predictor in model.predict:  # So that every cloud would grow a shape.
+        predictor.head.bias[...] = jnp.array([0.0, 1.0])
     tree = build_octree([*surfaces()[:3], []], 2, 1)
     roomy, tight = (octree.Capacity(2, 1, 4, (4, 32, rows)) for rows in (256, 2))
 
     @nnx.jit
     def run(model):
-        decoded = model.decode(model.encode(tree), roomy, source=tree)
-        return model(tree, roomy), decoded, model(tree, tight)
+        decoded = [model.decode(model.encode(tree), roomy, source=own) for own in (tree, None)]
+        return model(tree, roomy), decoded, model(tree, tight, overflow="drop")
 
     whole, decoded, cut = run(model)
-    assert_close(decoded.signal, whole.signal)
+    assert set(whole.octree.batch_id(2, True).tolist()) == {0, 1, 2, -1}
+    for own in decoded:
+        assert_close(own.signal, whole.signal)
     assert cut.dropped == whole.octree.num_nodes(2, True) - 2 > 0
+    with refused("OctreeAutoEncoder: depth 2 needs more"):
+        nnx.jit(lambda model: model(tree, tight).signal)(model).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "nonempty"),
+    [
+        ("OctreeLinearBn", (4, 8), True),
+        ("OctreeLinearGn", (4, 8, 2), False),
+        ("OctreeConvBn", (4, 8), False),
+        ("OctreeConvGn", (4, 8, 2), True),
+        ("OctreeResBlock", (4, 8), True),
+        ("OctreeResBlock", (4, 4, 2), False),
+        ("OctreeResBlock2", (4, 8), False),
+        ("OctreeResBlockGn", (4, 8), True),
+    ],
+)
+def test_nan_on_padding_reaches_no_value_and_no_gradient(name, arguments, nonempty, rng):
+    layer = getattr(ours, name)(*arguments, nonempty=nonempty, rngs=nnx.Rngs(0))
+    tree = padded_tree(surfaces(), 3)
+    real = tree.mask(3, nonempty)
+    assert not real.all()
+    place = (real,) if name == "OctreeLinearBn" else (tree, 3)
+    assert_rows_are_ignored(layer, normal(rng, (len(real), 4)), real, *place)
+
+
+def test_nan_on_the_clouds_that_fill_a_short_batch_reaches_nothing(rng):
+    tree, block = build_octree([surfaces()[0], []], 3), ours.OctreeResBlock2(4, 8, **RNGS)
+    assert_rows_are_ignored(block, normal(rng, (128, 4)), tree.batch_id(2) == 0, tree, 2)
+
+
+def assert_rows_are_ignored(layer, x, real, *place):
+    run = nnx.jit(nnx.value_and_grad(lambda own, x: (own(x, *place) ** 3).sum(), argnums=(0, 1)))
+    clean, spoilt = (run(layer, np.where(real[:, None], x, fill)) for fill in (0, np.nan))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(spoilt))
+    jax.tree.map(assert_equal, spoilt, clean)
 
 
 def test_a_node_without_children_spoils_no_block():
@@ -207,9 +247,72 @@ def test_a_unet_of_spconvs_loads_and_matches(torch, rng):
     model = Ours(nonempty=True, precision="highest", rngs=nnx.Rngs(0))
     ours.load_torch_state(model, theirs.state_dict())
     expected = theirs(spconv.SparseConvTensor(torch.tensor(x), torch.tensor(indices), grid, 2))
-    tree = octree.build_from_voxels(indices[:, 1:], 5, 0, features=x, batch_id=indices[:, 0])
+    tree = octree.build_from_voxels(indices[:, 1:], features=x, batch_id=indices[:, 0])
     rows = octree.search(tree, 5, np.roll(indices, -1, 1), nonempty=True)
     compare(model, theirs, [expected.features], lambda model: ([model(tree)[rows]], None), torch)
+
+
+def run_in_spconv(layers, cells, x, torch):
+    """Each layer's voxels, as cells for `search`, and their features."""
+    indices = torch.tensor(np.pad(cells, ((0, 0), (1, 0)))).contiguous()
+    tensor = peer("spconv").SparseConvTensor(torch.tensor(x), indices, [16] * 3, 1)
+    for layer in layers:
+        with torch.no_grad():
+            tensor = layer(tensor)
+        yield np.roll(tensor.indices.numpy(), -1, 1), tensor.features.numpy()
+
+
+def test_voxels_give_spconvs_results_down_to_the_root(torch, rng):
+    spconv, cells = peer("spconv"), np.int32(np.argwhere(rng.random((16, 16, 3)) < 0.1))
+    x, kinds = normal(rng, (len(cells), 2)), [(2, 2), (3, 1), (3, 1)] * 4
+    theirs = [
+        spconv.SparseConv3d(2, 2, 2, 2) if stride == 2 else spconv.SubMConv3d(2, 2, 3)
+        for _, stride in kinds
+    ]
+    tree = octree.build_from_voxels(cells, features=x)
+    y, depth = tree.input_features("F", nonempty=True), tree.depth
+    results = run_in_spconv(theirs, cells, x, torch)
+    for kind, source, (voxels, expected) in zip(kinds, theirs, results, strict=True):
+        options = {"nonempty": True, "use_bias": True, "precision": "highest"}
+        layer = blank(ours.OctreeConv, 2, 2, *kind, **options)
+        ours.load_torch_state(layer, source.state_dict())
+        y, depth = layer(y, tree, depth), depth + 1 - kind[1]
+        assert len(y) == len(voxels)
+        assert_close(y[octree.search(tree, depth, voxels, nonempty=True)], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "extents", "stride", "nonempty"),
+    [
+        ("OctreeConv", (3, 3, 3), 1, False),
+        ("OctreeConv", (2, 2, 2), 2, False),
+        ("OctreeConv", (3, 3, 3), 2, True),
+        ("OctreeConv", (1, 1, 1), 2, True),
+        ("OctreeConv", (2, 2, 1), 2, True),
+        ("OctreeConv", (3, 2, 3), 1, True),
+        ("OctreeDeconv", (3, 3, 3), 2, True),
+        ("OctreeDeconv", (3, 3, 3), 1, True),
+    ],
+)
+def test_spconvs_weight_is_refused_where_it_means_something_else(name, extents, stride, nonempty):
+    layer = blank(getattr(ours, name), 4, 4, extents, stride, nonempty=nonempty)
+    cause = f"extents .* and stride {stride}" if nonempty else "nonempty=False"
+    with pytest.raises(ValueError, match=f"^load_torch_state: weight must .*{cause}$"):
+        ours.load_torch_state(layer, {"weight": np.ones((4, *extents, 4), np.float32)})
+
+
+def test_spconvs_weight_is_refused_at_a_depth_where_empty_cells_have_rows():
+    layer = blank(ours.OctreeConv, 1, 1, 2, 2, nonempty=True)
+
+    def run(depth):
+        return layer(np.ones((TREE.num_rows(depth, True), 1), np.float32), TREE, depth)
+
+    ours.load_torch_state(layer, {"weight": np.ones((1, 2, 2, 2, 1), np.float32)})
+    assert run(3).sum() == TREE.num_nodes(3, True)
+    with pytest.raises(ValueError, match=r"^OctreeConv: .*at depth 1.*full_depth=0"):
+        run(2)
+    ours.load_torch_state(layer, {"weights": np.ones((8, 1, 1), np.float32)})  # As in ocnn.
+    assert run(2).sum() == TREE.num_nodes(2, True)
 
 
 @pytest.mark.parametrize("shape", [(27, 5, 7), (8, 256, 96), (300, 20)], ids=str)

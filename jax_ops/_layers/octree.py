@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops import _batch_norm, _ffi
-from jax_ops._checks import Checks, Implementation, wide_dtype
+from jax_ops._checks import AnyArray, Checks, Implementation, wide_dtype
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
 from jax_ops._row_moves import gather
@@ -83,6 +83,14 @@ def convolve(
     )
 
 
+def parse_mask(check: Checks, mask: ArrayLike, x: AnyArray) -> AnyArray:
+    mask = check.array("mask", mask)
+    check.shape("mask", mask, *x.shape[:-1], why=f"for x {x.shape}")
+    if mask.dtype != bool:
+        check.refuse("mask", "have dtype bool", mask.dtype, TypeError)
+    return mask
+
+
 def batch_norm(
     layer: BatchNormConfig,
     x: ArrayLike,
@@ -96,11 +104,8 @@ def batch_norm(
     """The result, and the running statistics after this call."""
     check = Checks("OctreeBatchNorm")
     x, params = common.promote(layer, check.floats("x", x), params)
-    mask = check.array("mask", mask)
     check.shape("x", x, *(x.shape[:-1] or ["rows"]), len(params["scale"]))
-    check.shape("mask", mask, *x.shape[:-1], why=f"for x {x.shape}")
-    if mask.dtype != bool:
-        check.refuse("mask", "have dtype bool", mask.dtype, TypeError)
+    mask = parse_mask(check, mask, x)
     if residual is not None:
         residual = check.floats("residual", residual).astype(x.dtype)
         check.shape("residual", residual, *x.shape, why="like x")

@@ -31,7 +31,7 @@ class _Block(nnx.Module):
         """Applies the block.
 
         Args:
-            x: `(octree.num_rows(depth, nonempty), in_features)`. It must be finite on padding too.
+            x: `(octree.num_rows(depth, nonempty), in_features)`.
             octree: From `build_octree`.
             depth: The depth of `x`. It is static under `jit`.
 
@@ -211,7 +211,7 @@ class OctreeResBlocks(nnx.Module):
         """Applies the blocks in turn.
 
         Args:
-            x: `(octree.num_rows(depth, nonempty), in_features)`. It must be finite on padding too.
+            x: `(octree.num_rows(depth, nonempty), in_features)`.
             octree: From `build_octree`.
             depth: The depth of `x`. It is static under `jit`.
         """

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from jax_ops._checks import Checks, is_sequence
 from jax_ops.nnx import _octree_ends as ends
 from jax_ops.nnx._octree_blocks import OctreeResBlocks
 from jax_ops.nnx._octree_normed import OctreeConvBn, OctreeLinearBn
-from jax_ops.nnx._octree_parts import Options, Parts, counted_rows
-from jax_ops.octree import Capacity, Octree, align, depad, full_octree, split
+from jax_ops.nnx._octree_parts import Options, Parts, counted_rows, has_points
+from jax_ops.octree import Capacity, Octree, align, depad
 from jax_ops.octree._capacity import parse_depths
+from jax_ops.octree._grow import Overflow, full_octree_of, parse_overflow, split_for
 from jax_ops.octree._tree import parse_octree
 
 _WIDTHS = 512, 512, 256, 256, 128, 128, 32, 32, 16, 16
@@ -30,7 +31,7 @@ class OctreeDecoded(NamedTuple):
             being empty and non-empty. Train them on `octree.children(depth) >= 0`.
         signal: `(rows, out_features)` in (-1, 1), for the non-empty nodes of the finest depth.
         octree: The target, or the tree that has grown. That one has `signal` as its features.
-        dropped: How many nodes, over all depths, the capacity had no room for.
+        dropped: With `overflow="drop"`, how many nodes the capacity had no room for, at all depths.
     """
 
     logits: dict[int, jax.Array]
@@ -114,23 +115,25 @@ class _Generator(nnx.Module):
         self,
         y: jax.Array,
         target: Octree | Capacity,
-        source: Octree | None,
-        skips: Mapping[int, jax.Array],
+        has_shape: jax.Array,
+        overflow: Overflow,
+        skips: tuple[Octree, Mapping[int, jax.Array]] | None = None,
     ) -> OctreeDecoded:
-        grows = isinstance(target, Capacity)
-        tree = full_octree(target) if isinstance(target, Capacity) else target
+        """A shape grows for each cloud that `has_shape`. `skips` is a tree, and its features."""
+        check, grows = Checks(type(self).__name__), isinstance(target, Capacity)
+        overflow = parse_overflow(check, overflow)
+        tree = full_octree_of(has_shape, options=target) if grows else target
         logits, dropped = {}, jnp.int32(0)
         for index, depth in enumerate(range(self.full_depth, self.depth + 1)):
             if index:
                 y = self.upsample[index - 1](y, tree, depth - 1, relu=True)
-            if index and source is not None and depth in skips:
-                y += align(skips[depth], source, depth, onto=tree)
-            # Trees share their nodes at the full depth, and the source knows its empty clouds.
-            place = source if grows and not index and source is not None else tree
-            y, mask = self.decoder[index](y, place, depth), counted_rows(place, depth, False)
+            if index and skips is not None:
+                source, features = skips
+                y += align(features[depth], source, depth, onto=tree)
+            y, mask = self.decoder[index](y, tree, depth), counted_rows(tree, depth, False)
             own = logits[depth] = ends.scores(self.predict[index], y, mask)
             if grows:
-                tree, lost = split(tree, depth, own[:, 1] - own[:, 0])
+                tree, lost = split_for(check, tree, depth, own[:, 1] - own[:, 0], overflow)
                 dropped += lost
         signal = depad(jnp.tanh(ends.scores(self.header, y, mask)), tree, self.depth)
         if grows:
@@ -164,35 +167,60 @@ class OctreeAutoEncoder(_Generator):
         return jnp.tanh(self.proj(self._encode(octree)[self.full_depth]))
 
     def decode(
-        self, code: ArrayLike, target: Octree | Capacity, *, source: Octree | None = None
+        self,
+        code: ArrayLike,
+        target: Octree | Capacity,
+        *,
+        source: Octree | None = None,
+        overflow: Overflow = "error",
     ) -> OctreeDecoded:
         """The shape of a code.
 
         Args:
             code: As `encode` gives it.
             target: The true octree to train on, or the capacity of one to grow.
-            source: The tree that was encoded, so that the empty clouds which fill up a short batch
-                stay empty. Without it, a shape grows for every cloud.
+            source: The tree that was encoded. Its empty clouds, such as those that fill up a short
+                batch, stay empty. Without it, those stay empty that have an empty cloud's code.
+            overflow: As for `split`, where a shape outgrows the capacity.
         """
         self._check("target", target)
         if source is not None:
             parse_octree(Checks("OctreeAutoEncoder"), "source", source)
             self._check("source", source, target.batch_size)
-        check, code = Checks("OctreeAutoEncoder"), jnp.asarray(code)
+        check = Checks("OctreeAutoEncoder")
+        code = jnp.asarray(check.floats("code", code))
         check.shape("code", code, target.batch_size * 8**self.full_depth, self.proj.out_features)
-        return self._decode(code, target, source, {})
+        has_shape = ~self._is_empty_code(code) if source is None else has_points(source)
+        return self._decode(code, target, has_shape, overflow)
 
-    def __call__(self, octree: Octree, target: Octree | Capacity | None = None) -> OctreeDecoded:
+    def _is_empty_code(self, code: jax.Array) -> jax.Array:
+        """For each cloud. The encoder gives an empty one zeros, which leave only `proj`'s bias."""
+        bias = cast(nnx.Param[jax.Array], self.proj.bias)[...]
+        dtype = self.proj.dtype or bias.dtype
+        # Two programs may round the same tanh differently.
+        rounding = 4 * max(float(jnp.finfo(own).eps) for own in (dtype, code.dtype, jnp.float32))
+        empty = jnp.tanh(bias.astype(dtype)).astype(jnp.float32)[None]
+        matches = jnp.abs(code.astype(jnp.float32) - empty) <= rounding * jnp.abs(empty)
+        return matches.all(1).reshape(-1, 8**self.full_depth).all(1)
+
+    def __call__(
+        self,
+        octree: Octree,
+        target: Octree | Capacity | None = None,
+        *,
+        overflow: Overflow = "error",
+    ) -> OctreeDecoded:
         """Encodes and decodes.
 
         Args:
             octree: From `build_octree`.
             target: The true octree to train on, which defaults to `octree`; or the capacity of one
                 to grow, which is static under `jit`.
+            overflow: As for `split`, where a shape outgrows the capacity.
         """
         code, target = self.encode(octree), octree if target is None else target
         self._check("target", target, octree.batch_size)
-        return self._decode(code, target, octree, {})
+        return self._decode(code, target, has_points(octree), overflow)
 
 
 class OctreeOUNet(_Generator):
@@ -214,14 +242,18 @@ class OctreeOUNet(_Generator):
 
     _has_code = False
 
-    def __call__(self, octree: Octree, target: Octree | Capacity) -> OctreeDecoded:
+    def __call__(
+        self, octree: Octree, target: Octree | Capacity, *, overflow: Overflow = "error"
+    ) -> OctreeDecoded:
         """Predicts the whole shape from a part.
 
         Args:
             octree: The part, from `build_octree`.
             target: The true octree to train on; or the capacity of one to grow, which is static
                 under `jit`.
+            overflow: As for `split`, where a shape outgrows the capacity.
         """
         features = self._encode(octree)
         self._check("target", target, octree.batch_size)
-        return self._decode(features[self.full_depth], target, octree, features)
+        y, skips = features[self.full_depth], (octree, features)
+        return self._decode(y, target, has_points(octree), overflow, skips)

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_ops._checks import Checks
+from jax_ops._layers.octree import parse_mask
 from jax_ops.nnx._octree_parts import Options, Parts, counted_rows
 from jax_ops.octree import Octree
+from jax_ops.octree._features import check_rows, parse_place
 
 
 class OctreeConvBn(nnx.Module):
@@ -69,6 +72,12 @@ class OctreeConvBn(nnx.Module):
             residual: Added after the norm.
             relu: Whether a ReLU comes last.
         """
+        check = Checks("OctreeConvBn")
+        place = parse_place(check, octree, depth, self.layer.nonempty)
+        if depth <= octree.full_depth:  # Here the convolution would read the empty clouds' rows.
+            x = check.array("x", x)
+            check_rows(check, x, octree, place, "C")
+            x = _zero_padding(check, x, counted_rows(octree, *place))
         y = self.layer(x, octree, depth)
         mask = counted_rows(octree, _depth_after(self.layer, depth), self.layer.nonempty)
         return self.norm(y, mask, residual=residual, relu=relu)
@@ -107,12 +116,13 @@ class OctreeLinearBn(nnx.Module):
         """Projects and normalises.
 
         Args:
-            x: `(..., in_features)`, of nodes, points or clouds. It must be finite on padding too.
-            mask: True on the real rows.
+            x: `(..., in_features)`, of nodes, points or clouds.
+            mask: True on the real rows. The others are ignored.
             residual: Added after the norm.
             relu: Whether a ReLU comes last.
         """
-        return self.norm(self.layer(jnp.asarray(x)), mask, residual=residual, relu=relu)
+        y = self.layer(_zero_padding(Checks("OctreeLinearBn"), x, mask))
+        return self.norm(y, mask, residual=residual, relu=relu)
 
 
 def linear_for_clouds(first: int, last: int, options: Options) -> OctreeLinearBn:
@@ -198,13 +208,22 @@ class OctreeLinearGn(nnx.Module):
         """Projects and normalises.
 
         Args:
-            x: `(octree.num_rows(depth, nonempty), in_features)`. It must be finite on padding too.
+            x: `(octree.num_rows(depth, nonempty), in_features)`.
             octree: From `build_octree`.
             depth: The depth of `x`. It is static under `jit`.
             relu: Whether a ReLU comes last.
         """
-        y = self.norm(self.layer(jnp.asarray(x)), octree, depth)
+        check = Checks("OctreeLinearGn")
+        x, place = check.array("x", x), parse_place(check, octree, depth, self.norm.nonempty)
+        check_rows(check, x, octree, place, "C")
+        y = self.norm(self.layer(_zero_padding(check, x, octree.mask(*place))), octree, depth)
         return nnx.relu(y) if relu else y
+
+
+def _zero_padding(check: Checks, x: ArrayLike, mask: ArrayLike) -> jax.Array:
+    """A norm ignores padding, but the gradient of the kernel before it would take 0 times NaN."""
+    x = check.array("x", x)
+    return jnp.where(parse_mask(check, mask, x)[..., None], x, jnp.zeros((), x.dtype))
 
 
 def _torch_name(convolution: Any) -> str:

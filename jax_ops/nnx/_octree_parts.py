@@ -105,10 +105,7 @@ def has_points(octree: Octree) -> jax.Array:
     """For each cloud, whether it has any point. Before its first `split`, every one has."""
     full = octree.full_depth
     children = jnp.asarray(octree.children(full))
-    marked = (children.reshape(octree.batch_size, 8**full) >= 0).any(1)
-    if full == octree.depth:
-        return marked
-    return marked | ((octree.num_nodes(full + 1) == 0) & marked.any())
+    return (children.reshape(octree.batch_size, 8**full) >= 0).any(1)
 
 
 def counted_rows(octree: Octree, depth: int, nonempty: bool) -> Any:

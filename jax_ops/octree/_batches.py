@@ -1,7 +1,7 @@
 """Making octrees of different clouds one shape, and stacking or merging them."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -75,13 +75,15 @@ def merge(octrees: Iterable[Octree], *, capacity: Capacity | None = None) -> Oct
         [0, 1]
     """
     check = Checks("merge")
-    free = "batch_size", "being light", "the stacked axes", "the non-empty rows"
-    trees = _parse_alike(check, octrees, "their depths and kind of point data", free)
+    shared = "depth", "full_depth", "the channels of normals", "the channels of features"
+    trees = _parse_alike(check, octrees, "their depths and kind of point data", shared)
     return join_octrees(check, trees, capacity)
 
 
-def _parse_alike(check: Checks, octrees: Any, what: str, free: Container[str] = ()) -> list[Octree]:
-    """Refuses octrees that differ in any entry of `describe_shapes` but the `free` ones."""
+def _parse_alike(
+    check: Checks, octrees: Any, what: str, shared: Sequence[str] | None = None
+) -> list[Octree]:
+    """Refuses octrees that differ in the `shared` entries of `describe_shapes`, or else in any."""
     if not isinstance(octrees, Iterable):
         check.refuse("octrees", "be an iterable of Octree", type(octrees).__name__, TypeError)
     trees = [parse_octree(check, "each of octrees", octree) for octree in octrees]
@@ -89,7 +91,7 @@ def _parse_alike(check: Checks, octrees: Any, what: str, free: Container[str] = 
         check.refuse("octrees", "hold at least one Octree", "none")
     first = describe_shapes(trees[0])
     for index, shapes in enumerate(map(describe_shapes, trees)):
-        for name in (name for name in first if name not in free and shapes[name] != first[name]):
+        for name in (name for name in shared or first if shapes[name] != first[name]):
             expected = f"share {what}: the first has {first[name]} for {name}"
             check.refuse("octrees", expected, f"{shapes[name]} in octrees[{index}]")
     return trees

@@ -1,5 +1,6 @@
 """Building on the host: checks points or voxels, in each form that users have, and joins them."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax_ops._checks import ArrayOrList, Checks, is_sequence
 from jax_ops.octree import _capacity, _points
 from jax_ops.octree._capacity import Capacity
 from jax_ops.octree._levels import Clouds, build_arrays
-from jax_ops.octree._tree import Octree, freeze
+from jax_ops.octree._tree import Octree, freeze, refuse_borrowed_cube
 
 
 def build_octree(
@@ -53,7 +54,7 @@ def build_octree(
 def build_from_voxels(
     coords: ArrayOrList,
     depth: int | None = None,
-    full_depth: int = 2,
+    full_depth: int | None = None,
     *,
     features: ArrayOrList | None = None,
     batch_id: ArrayOrList | None = None,
@@ -68,8 +69,10 @@ def build_from_voxels(
     Args:
         coords: `(P, 3)` whole numbers from 0 to `2**depth - 1`, or a list of such clouds.
         depth: The finest depth. Defaults to the capacity's, or else to the least that holds the
-            voxels and is no less than `full_depth`.
-        full_depth: Down to this depth, every cell has a node.
+            voxels and is no less than `full_depth`. Counted from `octree.depth`, a cloud's results
+            are the same in any batch; what a larger batch mate would change asks for `depth`.
+        full_depth: Down to this depth, every cell has a node. Defaults to the capacity's, or else
+            to 0, where only occupied cells are non-empty, as in spconv.
         features: `(P, C)`, or a list as for `coords`.
         batch_id: `(P,)`, the cloud of each voxel, in any order. Not with a list.
         batch_size: The number of clouds. Defaults to what `capacity`, the list or the ids imply.
@@ -89,16 +92,33 @@ def build_from_voxels(
         expected = "be whole numbers, none below 0 (subtract the least, or see build_octree)"
         check.refuse("coords", expected, f"values from {cells.min()} to {cells.max()}")
     highest = int(cells.max(initial=0))
-    if depth is None and capacity is not None:
-        depth = _capacity.parse_capacity(check, capacity).depth
-    elif depth is None:
+    if capacity is not None:
+        capacity = _capacity.parse_capacity(check, capacity)
+        depth = capacity.depth if depth is None else depth
+    if full_depth is None:
+        full_depth = 0 if capacity is None else capacity.full_depth
+    follows_voxels = depth is None
+    if follows_voxels:
         least = max(highest.bit_length(), check.integer("full_depth", full_depth, 0), 1)
         depth = min(least, _capacity.MAX_DEPTH)
     depths = _capacity.parse_depths(check, depth, full_depth)
     if highest >= 2 ** depths[0]:
         check.refuse("coords", f"be below {2 ** depths[0]} at depth {depth}", highest)
     centres = (cells + 0.5) * 2.0 ** (1 - depths[0]) - 1  # These are exact in float32.
-    return _build(check, centres, lengths, depths, None, features, batch_id, batch_size, capacity)
+    tree = _build(check, centres, lengths, depths, None, features, batch_id, batch_size, capacity)
+    if follows_voxels:
+        tree = dataclasses.replace(tree, _borrowed=tree.depth - _least_own_depth(tree))
+        if tree.full_depth:
+            refuse_borrowed_cube(check, tree, f"the cells of full_depth={tree.full_depth}")
+    return tree
+
+
+def _least_own_depth(tree: Octree) -> int:
+    """The depth that the smallest cloud with any voxels would get by itself."""
+    highest = np.full(tree.batch_size, -1, np.int32)
+    np.maximum.at(highest, tree.batch_id(tree.depth, True), tree.coords(tree.depth, True).max(1))
+    smallest = int(highest[highest >= 0].min(initial=2**tree.depth - 1))
+    return max(smallest.bit_length(), tree.full_depth, 1)
 
 
 def _build(

@@ -53,6 +53,13 @@ class Capacity:
             depth=depth, full_depth=full_depth, batch_size=batch_size, nonempty=nonempty
         )
 
+    def __setstate__(self, state: Any) -> None:
+        try:
+            fields = vars(Capacity(**state))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Capacity: this pickle is damaged ({error})") from None
+        vars(self).update(fields)
+
     def fits(self, octree: "Octree") -> bool:
         """Whether the clouds of an octree could be built with this capacity.
 

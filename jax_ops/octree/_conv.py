@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_ops import _ffi, _sparse_conv
 from jax_ops._checks import ArrayOrList, Checks, Implementation
 from jax_ops._row_moves import gather
-from jax_ops.octree._features import Place, check_rows
+from jax_ops.octree._features import Place, check_depths, check_rows
 from jax_ops.octree._tables import parse_kernel
 from jax_ops.octree._tree import Octree, parse_octree, refuse_stack
 
@@ -124,7 +124,9 @@ def _convolve(
     if coarse < 0 or fine > octree.depth:
         limit = f"below the octree's, {octree.depth}," if transposed else "at least 1"
         check.refuse("depth", f"be {limit} for stride 2", depth)
-    check_rows(check, x, octree, Place(depth, nonempty), "Cin")
+    place = Place(depth, nonempty)
+    check_depths(check, octree, place, fine if transposed else coarse)
+    check_rows(check, x, octree, place, "Cin")
     groups = check.integer("groups", groups, 1)
     out_channels = _check_weight(check, weight, extents, x.shape[1], groups, transposed)
 

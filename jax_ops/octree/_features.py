@@ -3,7 +3,13 @@
 from typing import Any, NamedTuple
 
 from jax_ops._checks import AnyArray, Checks
-from jax_ops.octree._tree import Octree, parse_octree, refuse_stack
+from jax_ops.octree._tree import (
+    Octree,
+    parse_octree,
+    refuse_borrowed_cube,
+    refuse_stack,
+    require_rows,
+)
 
 
 class Place(NamedTuple):
@@ -17,7 +23,22 @@ def parse_place(check: Checks, octree: Any, depth: Any, nonempty: Any, step: int
     """`step` leads to the depth of the result."""
     refuse_stack(check, parse_octree(check, "octree", octree))
     depth = check.integer("depth", depth, max(-step, 0), octree.depth - max(step, 0))
-    return Place(depth, check.flag("nonempty", nonempty))
+    place = Place(depth, check.flag("nonempty", nonempty))
+    check_depths(check, octree, place, depth + step)
+    return place
+
+
+def check_depths(check: Checks, octree: Octree, place: Place, result_depth: int) -> None:
+    """Refuses rows that would give a wrong result, as far as that is known before tracing.
+
+    A compiled program checks the non-empty rows again, where it reads their tables.
+    """
+    if place.nonempty:
+        for depth in (place.depth, result_depth):
+            require_rows(check, octree, depth, ())
+    elif place.depth <= octree._borrowed:
+        # Alone, a cloud's root would have no empty siblings.
+        refuse_borrowed_cube(check, octree, f"nonempty=False at depth {place.depth}")
 
 
 def check_rows(check: Checks, x: AnyArray, octree: Octree, place: Place, *rest: int | str) -> None:

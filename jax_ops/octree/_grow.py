@@ -1,8 +1,8 @@
 """Octrees that grow on the device, at the fixed shapes of a capacity."""
 
-import functools
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,20 @@ import numpy as np
 
 from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks
+from jax_ops._refusal import refuse_if
 from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree import _tables
 from jax_ops.octree._capacity import Capacity, CapacityError, all_rows, parse_capacity
 from jax_ops.octree._levels import Leaves, Level
 from jax_ops.octree._tree import Octree, is_light, parse_octree, refuse_stack
 
+Overflow = Literal["error", "drop"]
+
 
 def full_octree(capacity: Capacity) -> Octree:
     """The tree that a decoder starts from: every cell down to the full depth, and padding below.
 
-    Its nodes are non-empty, as far as the capacity has rows for them. See `split`.
+    Its nodes all count as non-empty until they are split. See `split`.
 
     Args:
         capacity: The shapes of the tree, and of all that `split` grows from it.
@@ -28,70 +31,129 @@ def full_octree(capacity: Capacity) -> Octree:
     capacity = parse_capacity(Checks("full_octree"), capacity)
     cells, room = capacity.batch_size * 8**capacity.depth, capacity.nonempty[-1]
     if capacity.depth == capacity.full_depth and room < cells:
-        # With no depth below, nothing would tell its last clouds from empty ones.
+        # With no depth below, the tree is finished, and its nodes need their rows.
         raise CapacityError(
             f"full_octree: depth {capacity.depth} needs {cells} non-empty rows, "
             f"but the capacity is {room}"
         )
-    return _full_octree(capacity)
+    return full_octree_of(np.ones(capacity.batch_size, bool), options=capacity)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _full_octree(capacity: Capacity) -> Octree:
-    levels = full_levels(capacity)
+@_ffi.jit_op(keeps_sharding_of="no axes")
+def full_octree_of(has_points: jax.Array, capacity: Capacity) -> Octree:
+    """`full_octree`, where only these clouds have non-empty nodes at the full depth."""
+    marks = jnp.repeat(has_points, 8**capacity.full_depth)
+    *levels, newest = full_levels(capacity, marks)
+    levels.append(_with_every_rank(newest, marks))
     rows = all_rows(capacity.full_depth, capacity.batch_size, capacity.nonempty)
     levels += map(_padding, rows[len(levels) :], capacity.nonempty[len(levels) :])
     offsets = jnp.zeros((capacity.nonempty[-1], 3), np.float32)
-    return assemble(capacity, levels, Leaves(offsets, None, None))
+    tree = assemble(capacity, levels, Leaves(offsets, None, None))
+    return dataclasses.replace(tree, _growing=capacity.full_depth < capacity.depth)
 
 
-def split(octree: Octree, depth: int, scores: ArrayOrList) -> tuple[Octree, jax.Array]:
+def split(
+    octree: Octree, depth: int, scores: ArrayOrList, *, overflow: Overflow = "error"
+) -> tuple[Octree, jax.Array]:
     """Chooses the non-empty nodes of one depth and, if the tree is deeper, gives them children.
 
-    The children count as non-empty until they are split in turn, but only as many as the capacity
-    has non-empty rows for. So compute their scores with `nonempty=False`. All finer depths become
-    padding, and the input features of the leaves become 0.
+    The children all count as non-empty until they are split in turn. If they outnumber the
+    capacity's non-empty rows, then `nonempty=True` is an error at their depth until then. All finer
+    depths become padding, and the input features of the leaves become 0.
 
     Args:
         octree: From `full_octree` or an earlier `split`, or any other one.
         depth: From the full depth to the octree's.
         scores: `(octree.num_rows(depth),)`. A real row is chosen if its score is True or above 0.
+        overflow: What happens if the capacity has no room for all chosen rows: an "error", or
+            "drop" to keep those with the highest scores, and the first of equals.
 
     Returns:
-        An octree of the same shapes, and the int32 number of chosen rows for which the capacity had
-        no room. Those with the highest scores stay, and the first of equals.
+        An octree of the same shapes, and the int32 number of chosen rows that were dropped.
+
+    Raises:
+        CapacityError: If the chosen rows do not fit. A compiled program raises JAX's runtime error.
 
     Examples:
         >>> tree = jax_ops.octree.full_octree(jax_ops.octree.Capacity(2, 1, 1, (1, 2, 16)))
-        >>> tree, dropped = jax_ops.octree.split(tree, 1, [0, 3, 0, 0, 1, 0, 0, 2])
+        >>> tree, dropped = jax_ops.octree.split(tree, 1, [0, 3, 0, 0, 1, 0, 0, 2], overflow="drop")
         >>> tree.coords(1, nonempty=True).tolist(), int(tree.num_nodes(2)), int(dropped)
         ([[0, 0, 1], [1, 1, 1]], 16, 1)
     """
-    check = Checks("split")
+    return split_for(Checks("split"), octree, depth, scores, overflow)
+
+
+def split_for(
+    check: Checks, octree: Any, depth: Any, scores: Any, overflow: Any
+) -> tuple[Octree, jax.Array]:
+    """`split`, with errors in the name of its caller."""
     refuse_stack(check, parse_octree(check, "octree", octree))
     depth = check.integer("depth", depth, octree.full_depth, octree.depth)
     scores = check.array("scores", scores)
     scores = scores if scores.dtype == bool else check.reals("scores", scores)
     check.shape("scores", scores, octree.num_rows(depth), why=f"for all nodes of depth {depth}")
-    return _split(jax.lax.stop_gradient(scores), octree, options=depth)
+    overflow = parse_overflow(check, overflow)
+    options = depth, overflow
+    marks, dropped, overfull = _choose(jax.lax.stop_gradient(scores), octree, options=options)
+    if overflow == "error":
+        faults = {
+            overflow_message(check, level, octree.num_rows(level, True)): flag
+            for level, flag in overfull.items()
+        }
+        marks, dropped = refuse_if(faults, (marks, dropped), CapacityError)
+    return _split(marks, octree, options=depth), dropped
+
+
+def parse_overflow(check: Checks, overflow: Any) -> Overflow:
+    return check.choice("overflow", overflow, get_args(Overflow))
+
+
+def overflow_message(check: Checks, depth: int, room: int) -> str:
+    return (
+        f"{check.op}: depth {depth} needs more non-empty rows than the capacity's {room}. "
+        'Plan a larger capacity, or give overflow="drop" to leave out what does not fit'
+    )
 
 
 @_ffi.jit_op(keeps_sharding_of="no axes")
-def _split(scores: jax.Array, octree: Octree, depth: int) -> tuple[Octree, jax.Array]:
-    old, room = octree._levels, octree.num_rows(depth, True)
-    wanted = jnp.asarray(octree.mask(depth)) & (scores > np.zeros((), scores.dtype))
-    marks = wanted
-    if scores.dtype != bool and room < len(scores):
-        order = jnp.argsort(jnp.where(wanted, scores, 0), descending=True, stable=True)
+def _choose(
+    scores: jax.Array, octree: Octree, options: tuple[int, Overflow]
+) -> tuple[jax.Array, jax.Array, dict[int, jax.Array]]:
+    """The rows to keep, how many others were chosen, and which depths have too many."""
+    depth, overflow = options
+    marks = jnp.asarray(octree.mask(depth)) & (scores > np.zeros((), scores.dtype))
+    # A coarser depth that was never split keeps all its nodes, so those need rows too.
+    needed = {level: octree.num_nodes(level, True) for level in range(octree.full_depth, depth)}
+    needed[depth] = marks.sum(dtype=np.int32)
+    excess = {level: count - octree.num_rows(level, True) for level, count in needed.items()}
+    room = octree.num_rows(depth, True)
+    if overflow == "drop" and scores.dtype != bool and room < len(scores):
+        order = jnp.argsort(jnp.where(marks, scores, 0), descending=True, stable=True)
         marks &= scatter_add(jnp.ones(room, np.int32), order[:room], len(scores)) > 0
-    levels = [*old[:depth], mark(old[depth].cells, octree.neighbors(depth), marks, room)]
+    dropped = jnp.maximum(jnp.stack(list(excess.values())), 0).sum(dtype=np.int32)
+    return marks, dropped, {level: count > 0 for level, count in excess.items()}
+
+
+@_ffi.jit_op(keeps_sharding_of="no axes")
+def _split(marks: jax.Array, octree: Octree, depth: int) -> Octree:
+    old, room = octree._levels, octree.num_rows(depth, True)
+    levels = [
+        own._replace(children=jnp.where(own.children < len(own.nonempty_rows), own.children, -1))
+        for own in old[:depth]
+    ]
+    levels.append(mark(old[depth].cells, octree.neighbors(depth), marks, room))
     if depth < octree.depth:
-        levels.append(grow(levels[-1], octree.num_rows(depth + 1, True)))
+        newest = grow(levels[-1], octree.num_rows(depth + 1, True))
+        levels.append(_with_every_rank(newest, newest.cells[:, 3] >= 0))
     levels += (_padding(len(own.children), len(own.nonempty_rows)) for own in old[len(levels) :])
-    leaves = jax.tree.map(jnp.zeros_like, octree._leaves)
-    grown = assemble(octree, levels, leaves)
-    dropped = jnp.maximum(wanted.sum(dtype=np.int32) - room, 0)
-    return grown.lighten() if is_light(octree) else grown, dropped
+    grown = assemble(octree, levels, jax.tree.map(jnp.zeros_like, octree._leaves))
+    grown = dataclasses.replace(grown, _growing=depth < octree.depth, _borrowed=octree._borrowed)
+    return grown.lighten() if is_light(octree) else grown
+
+
+def _with_every_rank(level: Level, marks: jax.Array) -> Level:
+    """Nodes that are not split yet are all non-empty, even those beyond the non-empty rows."""
+    return level._replace(children=ranks(marks, len(marks)))
 
 
 def ranks(marks: jax.Array, room: Any) -> jax.Array:
@@ -118,8 +180,8 @@ def grow(parents: Level, room: int, marks: jax.Array | None = None) -> Level:
     return mark(cells, neighbors, cells[:, 3] >= 0 if marks is None else marks, room)
 
 
-def full_levels(capacity: Capacity, marks: jax.Array | None = None) -> list[Level]:
-    """Down to the full depth, whose nodes may be given their marks."""
+def full_levels(capacity: Capacity, marks: jax.Array) -> list[Level]:
+    """Down to the full depth, whose nodes have these marks."""
     clouds = jnp.arange(capacity.batch_size, dtype=np.int32)
     own_marks = [*[None] * capacity.full_depth, marks]
     cells = jnp.pad(clouds[:, None], ((0, 0), (3, 0)))
@@ -136,6 +198,6 @@ def _padding(rows: int, nonempty: int) -> Level:
 
 
 def assemble(like: Capacity | Octree, levels: Sequence[Level], leaves: Leaves) -> Octree:
-    real = [(level.cells[:, 3] >= 0, level.nonempty_rows >= 0) for level in levels]
+    real = [(level.cells[:, 3] >= 0, level.children >= 0) for level in levels]
     counts = jnp.array([[rows.sum(dtype=np.int32) for rows in pair] for pair in real])
     return Octree(like.depth, like.full_depth, like.batch_size, counts, tuple(levels), leaves)

@@ -14,7 +14,7 @@ from jax_ops.octree._blend import average
 from jax_ops.octree._features import Place, parse_features
 from jax_ops.octree._search import find_rows, is_query, parse_points, rows_of_points
 from jax_ops.octree._tables import OCTANTS
-from jax_ops.octree._tree import Octree, nonempty_rows
+from jax_ops.octree._tree import Octree, nonempty_rows, refuse_borrowed_cube, unchecked
 
 Method = Literal["linear", "nearest"]
 METHODS = get_args(Method)
@@ -47,6 +47,7 @@ def interpolate(
     check = Checks("interpolate")
     x, place = parse_features(check, x, octree, depth, nonempty)
     points = parse_points(check, points)
+    refuse_borrowed_cube(check, octree, "the cell of a point")
     return _interpolate(
         x, points, octree, options=_parse_options(check, place, method, implementation)
     )
@@ -110,8 +111,8 @@ def upsample(
 def _upsample(x: jax.Array, octree: Octree, options: _Options) -> jax.Array:
     (depth, nonempty), method, implementation = options
     around = octree.neighbors(depth, nonempty=nonempty)
-    if not nonempty:
-        around = gather(around, nonempty_rows(octree, depth), fill=-1)
+    if not nonempty:  # Nodes that are not split yet have no children to write to.
+        around = gather(around, nonempty_rows(unchecked(octree), depth), fill=-1)
     # A child's centre is a quarter of the way from its parent's to the neighbours on its side.
     steps = OCTANTS if method == "linear" else OCTANTS[:1]
     columns = ((2 * OCTANTS[:, None] - 1) * steps[None]) @ np.array([9, 3, 1]) + 13

@@ -11,7 +11,7 @@ from jax_ops._checks import Checks, Implementation
 from jax_ops._row_moves import as_int32, gather
 from jax_ops.octree._features import Place, parse_features
 from jax_ops.octree._rows import nonempty_part
-from jax_ops.octree._tree import Octree, nonempty_rows
+from jax_ops.octree._tree import Octree, nonempty_ranks, nonempty_rows
 
 
 class _Options(_ffi.Options):
@@ -56,7 +56,7 @@ def max_pool(
 def _max_pool(x: jax.Array, octree: Octree, options: tuple[Place, bool, Implementation]) -> Any:
     place, return_indices, implementation = options
     rows, real = _rows_among_all(octree, place), octree.mask(place.depth - 1, True)
-    table = (octree.children(place.depth) if place.nonempty else rows).reshape(-1, 8)
+    table = (nonempty_ranks(octree, place.depth) if place.nonempty else rows).reshape(-1, 8)
     if implementation == "xla":
         y, octants = _plain(x, table, real, _ffi.Options(implementation))
     else:

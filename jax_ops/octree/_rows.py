@@ -13,7 +13,7 @@ from jax_ops._checks import ArrayOrList, Checks, wide_dtype
 from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree._features import Place, check_rows, parse_features, parse_place
 from jax_ops.octree._tables import parse_kernel
-from jax_ops.octree._tree import Octree, nonempty_rows
+from jax_ops.octree._tree import Octree, nonempty_ranks, nonempty_rows, require_rows
 
 
 def along_rows(values: Any, x: jax.Array) -> jax.Array:
@@ -49,7 +49,7 @@ def pad(x: ArrayOrList, octree: Octree, depth: int, *, value: ArrayLike = 0) -> 
 def _pad(x: jax.Array, value: jax.Array, octree: Octree, depth: int) -> jax.Array:
     empty = octree.mask(depth) & (octree.children(depth) < 0)
     spread, filling = _ffi.batched_together(
-        gather(x, octree.children(depth)), value.astype(x.dtype)
+        gather(x, nonempty_ranks(octree, depth)), value.astype(x.dtype)
     )
     for extent in reversed(spread.shape):  # Not a broadcast, for the order of the gradient's sum.
         filling = _ffi.repeat(filling, extent)
@@ -70,6 +70,7 @@ def depad(x: ArrayOrList, octree: Octree, depth: int) -> jax.Array:
     check = Checks("depad")
     x, place = check.array("x", x), parse_place(check, octree, depth, False)
     check_rows(check, x, octree, place, *x.shape[1:])
+    require_rows(check, octree, place.depth, ())
     return nonempty_part(x, octree, options=place.depth)
 
 

@@ -8,8 +8,14 @@ import jax.numpy as jnp
 from jax_ops import _ffi
 from jax_ops._checks import AnyArray, ArrayOrList, Checks
 from jax_ops._row_moves import as_int32, gather
-from jax_ops.octree._features import Place, check_rows, parse_place
-from jax_ops.octree._tree import Octree, parse_octree, refuse_stack
+from jax_ops.octree._features import Place, check_depths, check_rows, parse_place
+from jax_ops.octree._tree import (
+    Octree,
+    nonempty_ranks,
+    parse_octree,
+    refuse_borrowed_cube,
+    refuse_stack,
+)
 
 
 def search(octree: Octree, depth: int, cells: ArrayOrList, *, nonempty: bool = False) -> jax.Array:
@@ -62,6 +68,7 @@ def locate(octree: Octree, depth: int, points: ArrayOrList, *, nonempty: bool = 
     """
     check = Checks("locate")
     place = parse_place(check, octree, depth, nonempty)
+    refuse_borrowed_cube(check, octree, "the cell of a point")
     return _locate(parse_points(check, points), octree, options=place)
 
 
@@ -91,6 +98,7 @@ def align(
     refuse_stack(check, parse_octree(check, "onto", onto))
     if onto.depth < place.depth:
         check.refuse("onto", f"reach depth {place.depth}", f"an octree of depth {onto.depth}")
+    check_depths(check, onto, place, place.depth)
     return _align(x, octree, onto, options=place)
 
 
@@ -145,6 +153,6 @@ def find_rows(octree: Octree, place: Place, cloud: jax.Array, *cell: jax.Array) 
             row = gather(octree.children(depth), row, fill=-1)
         row = child_row(row, place.depth - 1 - depth, x, y, z)
     if place.nonempty:
-        return gather(octree.children(place.depth), row, fill=-1)
+        return gather(nonempty_ranks(octree, place.depth), row, fill=-1)
     # A tree that is still growing has non-empty nodes without children.
     return jnp.where(row < octree.num_nodes(place.depth), row, -1)

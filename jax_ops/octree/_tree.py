@@ -1,24 +1,23 @@
 """The octree as an immutable pytree, and the tables that derive from it."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jax_ops._checks import AnyArray, Checks
+from jax_ops._refusal import refuse_if
 from jax_ops._row_moves import gather, module_of
 from jax_ops._unpromised import Tracer
-from jax_ops.octree import _joining, _tables
-from jax_ops.octree._capacity import Capacity, parse_batch_size
+from jax_ops.octree import _joining, _stored, _tables
+from jax_ops.octree._capacity import Capacity, CapacityError, parse_batch_size
 from jax_ops.octree._levels import Arrays, Leaves, Level
 from jax_ops.octree._points import refuse_tracer
 
-# Format 2 is format 1 with None for each level's "neighbors". Only light trees use it.
-_PICKLE_FORMATS = 1, 2
 _BATCH_BIT = 48
+Guarded = TypeVar("Guarded")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -42,6 +41,11 @@ class Octree:
     _counts: Any  # (depth + 1, 2): the real nodes, all and non-empty.
     _levels: tuple[Level, ...]
     _leaves: Leaves
+    # Whether `split` has yet to reach the finest depth. The newest nodes of such a tree all count
+    # as non-empty, and may outnumber their rows. It is static, so only they pay for checks.
+    _growing: bool = False
+    # How many depths the smallest cloud has only because `build_from_voxels` saw a larger one.
+    _borrowed: int = 0
 
     def num_rows(self, depth: int, nonempty: bool = False) -> int:
         """The static number of feature rows, padding included.
@@ -97,7 +101,9 @@ class Octree:
             nonempty: Whether to take only the nodes that contain points.
         """
         level, nonempty = self._level("mask", depth, nonempty)
-        return (level.nonempty_rows if nonempty else level.cells[..., 3]) >= 0
+        if not nonempty:
+            return level.cells[..., 3] >= 0
+        return require_rows(Checks("Octree.mask"), self, depth, level.nonempty_rows) >= 0
 
     def keys(self, depth: int, nonempty: bool = False) -> np.ndarray:
         """ocnn's int64 keys of the real nodes. Works outside `jit` only.
@@ -139,6 +145,13 @@ class Octree:
         extents, stride = _tables.parse_kernel(check, kernel_size, stride)
         if stride == 2 and depth == 0:
             check.refuse("depth", "be at least 1 for stride 2", depth)
+        # Nodes that are not split yet have no children, so only this depth's rows matter.
+        table = unchecked(self)._neighbors(depth, level, extents, stride, nonempty)
+        return require_rows(check, self, depth, table) if nonempty else table
+
+    def _neighbors(
+        self, depth: int, level: Level, extents: _tables.Extents, stride: int, nonempty: bool
+    ) -> AnyArray:
         stored = level.nonempty_neighbors if nonempty and stride == 1 else level.neighbors
         if stored is not None and max(extents) <= 3:
             table = _tables.part_of_cube(stored[::8] if stride == 2 else stored, extents)
@@ -182,22 +195,28 @@ class Octree:
                     f"have no {' or '.join(needs)}, since the octree was built without {name}"
                 )
                 check.refuse("spec", expected, repr(spec))
+        if "P" in letters:
+            refuse_borrowed_cube(check, self, "P")
         xp = module_of(offsets)
 
+        def spread(values: Any) -> AnyArray:
+            return values if nonempty else gather(values, level.children)
+
         def position() -> AnyArray:
-            cells = self.coords(self.depth, True).astype(np.float32)
-            points = (cells + 0.5 + offsets) * 2.0 ** (1 - self.depth) - 1
-            return xp.where(self.mask(self.depth, True)[:, None], points, 0)
+            cells = unchecked(self).coords(self.depth, nonempty).astype(np.float32)
+            points = (cells + 0.5 + spread(offsets)) * 2.0 ** (1 - self.depth) - 1
+            has_points = (level.nonempty_rows if nonempty else level.children) >= 0
+            return xp.where(has_points[:, None], points, 0)
 
         channels = {
-            "N": lambda: normals,
-            "D": lambda: (normals * offsets).sum(-1, keepdims=True),
-            "L": lambda: offsets,
+            "N": lambda: spread(normals),
+            "D": lambda: spread((normals * offsets).sum(-1, keepdims=True)),
+            "L": lambda: spread(offsets),
             "P": position,
-            "F": lambda: features,
+            "F": lambda: spread(features),
         }
         values = xp.concatenate([get() for key, get in channels.items() if key in letters], -1)
-        return values if nonempty else gather(values, level.children)
+        return require_rows(check, self, self.depth, values) if nonempty else values
 
     def with_capacity(self, capacity: Capacity | None) -> "Octree":
         """What `build_octree` gives for the same clouds with this capacity. Runs on the host.
@@ -224,9 +243,12 @@ class Octree:
         return self._levels[depth], check.flag("nonempty", nonempty)
 
     def _cells(self, method: str, depth: int, nonempty: bool) -> AnyArray:
-        refuse_stack(Checks(f"Octree.{method}"), self)
+        check = Checks(f"Octree.{method}")
+        refuse_stack(check, self)
         level, nonempty = self._level(method, depth, nonempty)
-        return gather(level.cells, level.nonempty_rows, fill=-1) if nonempty else level.cells
+        if not nonempty:
+            return level.cells
+        return gather(level.cells, require_rows(check, self, depth, level.nonempty_rows), fill=-1)
 
     def __repr__(self) -> str:
         return (
@@ -234,13 +256,18 @@ class Octree:
             f"batch_size={self.batch_size})"
         )
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, int, int]]:
-        static = self.depth, self.full_depth, self.batch_size
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        static = self.depth, self.full_depth, self.batch_size, self._growing, self._borrowed
         return (self._counts, self._levels, self._leaves), static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[int, int, int], arrays: tuple[Any, ...]) -> "Octree":
-        return cls(*static, *arrays)
+    def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Octree":
+        depth, full_depth, batch_size, growing, borrowed = static
+        counts, levels, leaves = arrays
+        # A tree that an exported program returns must have plain values, as every other one has.
+        return cls(
+            depth, full_depth, batch_size, counts, levels, leaves, bool(growing), int(borrowed)
+        )
 
     # Pickles hold only built-in types and arrays, so that the classes above may change.
     def __getstate__(self) -> dict[str, Any]:
@@ -252,22 +279,12 @@ class Octree:
             "counts": self._counts,
             "levels": [level._asdict() for level in self._levels],
             "leaves": self._leaves._asdict(),
+            "growing": self._growing,
+            "borrowed": self._borrowed,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] not in _PICKLE_FORMATS:
-            raise ValueError(
-                f"Octree: this pickle has format {state['format']}, and this release of jax_ops "
-                f"reads formats up to {_PICKLE_FORMATS[-1]}. Upgrade jax_ops."
-            )
-        vars(self).update(
-            depth=state["depth"],
-            full_depth=state["full_depth"],
-            batch_size=state["batch_size"],
-            _counts=state["counts"],
-            _levels=tuple(Level(**level) for level in state["levels"]),
-            _leaves=Leaves(**state["leaves"]),
-        )
+        vars(self).update(_stored.read_state(state))
         freeze(self)
 
 
@@ -276,8 +293,9 @@ class Octree:
 jax.export.register_pytree_node_serialization(
     Octree,
     serialized_name="jax_ops.Octree",
-    serialize_auxdata=lambda static: json.dumps(static).encode(),
-    deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
+    serialize_auxdata=_stored.write_static_fields,
+    deserialize_auxdata=_stored.read_static_fields,
+    from_children=lambda static, arrays: Octree(*static[:3], *arrays, *static[3:]),
 )
 jax.export.register_namedtuple_serialization(Level, serialized_name="jax_ops.Octree.Level")
 jax.export.register_namedtuple_serialization(Leaves, serialized_name="jax_ops.Octree.Leaves")
@@ -285,7 +303,39 @@ jax.export.register_namedtuple_serialization(Leaves, serialized_name="jax_ops.Oc
 
 def nonempty_rows(octree: Octree, depth: int) -> AnyArray:
     """Where each non-empty node is among all the rows of its depth; -1 on padding."""
-    return octree._levels[depth].nonempty_rows
+    return require_rows(Checks("Octree"), octree, depth, octree._levels[depth].nonempty_rows)
+
+
+def nonempty_ranks(octree: Octree, depth: int) -> AnyArray:
+    """`octree.children`, for use as a table of the non-empty rows."""
+    return require_rows(Checks("Octree"), octree, depth, octree._levels[depth].children)
+
+
+def require_rows(check: Checks, octree: Octree, depth: int, guarded: Guarded) -> Guarded:
+    """Gives `guarded` back, unless the non-empty nodes of this depth outnumber their rows."""
+    rows = octree.num_rows(depth, True)
+    if not octree._growing or rows >= octree.num_rows(depth):
+        return guarded
+    message = (
+        f"{check.op}: the new nodes of depth {depth} all count as non-empty until they are split, "
+        f"and outnumber the capacity's {rows} non-empty rows. Use nonempty=False until then, or a "
+        f"capacity with up to {octree.num_rows(depth)} rows at that depth"
+    )
+    return refuse_if({message: octree.num_nodes(depth, True) > rows}, guarded, CapacityError)
+
+
+def unchecked(octree: Octree) -> Octree:
+    """The tree without the checks of `require_rows`, where missing rows change nothing."""
+    return dataclasses.replace(octree, _growing=False) if octree._growing else octree
+
+
+def refuse_borrowed_cube(check: Checks, octree: Octree, what: str) -> None:
+    """For what follows the size of the cube, which a larger cloud of the batch may have set."""
+    if octree._borrowed:
+        raise ValueError(
+            f"{check.op}: {what} would depend on a cloud's batch mates, since the largest of them "
+            f"set the octree's depth, {octree.depth}. Give build_from_voxels a depth"
+        )
 
 
 def is_light(octree: Octree) -> bool:
@@ -297,6 +347,7 @@ def join_octrees(check: Checks, octrees: Sequence[Octree], capacity: Capacity | 
     for octree in octrees:
         refuse_stack(check, octree)
         refuse_tracer(check, "the octree", octree.children(0))
+        require_rows(check, octree, octree.depth, ())
     depths = octrees[0].depth, octrees[0].full_depth
     clouds = sum(octree.batch_size for octree in octrees)
     # A larger capacity brings further, empty clouds.
@@ -304,7 +355,9 @@ def join_octrees(check: Checks, octrees: Sequence[Octree], capacity: Capacity | 
     size = parse_batch_size(check, wanted, clouds, capacity, *depths)
     parts = [Arrays(*octree.tree_flatten()[0]) for octree in jax.device_get(octrees)]
     counts, levels, leaves = _joining.join(check, parts, depths[1], capacity)
-    return freeze(Octree(*depths, size, counts, levels, leaves))
+    # A capacity fixes the depth for every batch.
+    borrowed = max(octree._borrowed for octree in octrees) if capacity is None else 0
+    return freeze(Octree(*depths, size, counts, levels, leaves, _borrowed=borrowed))
 
 
 def freeze(octree: Octree) -> Octree:
@@ -323,6 +376,8 @@ def describe_shapes(octree: Octree) -> dict[str, Any]:
         "full_depth": octree.full_depth,
         "batch_size": octree.batch_size,
         "being light": is_light(octree),
+        "still growing": octree._growing,
+        "the depths that a larger cloud has added": octree._borrowed,
         "the stacked axes": octree.children(0).shape[:-1],
         "the non-empty rows": [octree.num_rows(depth, True) for depth in range(octree.depth + 1)],
         "the channels of normals": None if normals is None else normals.shape[-1],
