@@ -122,7 +122,7 @@ class _Generator(nnx.Module):
         """A shape grows for each cloud that `has_shape`. `skips` is a tree, and its features."""
         check, grows = Checks(type(self).__name__), isinstance(target, Capacity)
         overflow = parse_overflow(check, overflow)
-        tree = full_octree_of(has_shape, options=target) if grows else target
+        tree = full_octree_of(has_shape, options=target) if isinstance(target, Capacity) else target
         logits, dropped = {}, jnp.int32(0)
         for index, depth in enumerate(range(self.full_depth, self.depth + 1)):
             if index:

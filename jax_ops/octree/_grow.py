@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks
+from jax_ops._checks import AnyArray, ArrayOrList, Checks
 from jax_ops._refusal import refuse_if
 from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree import _tables
@@ -118,7 +118,7 @@ def overflow_message(check: Checks, depth: int, room: int) -> str:
 @_ffi.jit_op(keeps_sharding_of="no axes")
 def _choose(
     scores: jax.Array, octree: Octree, options: tuple[int, Overflow]
-) -> tuple[jax.Array, jax.Array, dict[int, jax.Array]]:
+) -> tuple[jax.Array, jax.Array, dict[int, AnyArray]]:
     """The rows to keep, how many others were chosen, and which depths have too many."""
     depth, overflow = options
     marks = jnp.asarray(octree.mask(depth)) & (scores > np.zeros((), scores.dtype))
