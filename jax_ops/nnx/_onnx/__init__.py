@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 def to_onnx(model: nnx.Module, *example_inputs: Any) -> "onnx.ModelProto":
     """The model in evaluation, as ONNX with integer weights and a free batch axis.
 
-    Each grid becomes `QuantizeLinear` and `DequantizeLinear` nodes. A convolution with a quantised
-    input also gets a grid on its output, so that runtimes can run it on integers. It warns if
-    onnxruntime's result on the examples is far from the model's. It needs `jax_ops[onnx]`.
+    A layer with quantised inputs runs on integers wherever no channel suffers by that. The file
+    is run in a default onnxruntime session, on the examples and on a second batch, and each output
+    channel is compared with the model's. One that differs is an error. It needs `jax_ops[onnx]`.
 
     Args:
         model: An NNX module, quantised or not. The steps of its inputs must be set.
-        *example_inputs: The arrays of one call, each with the batch first. Pass real data: the
-            grids that the model does not have are measured on it.
+        *example_inputs: The arrays of one call, each with the batch first. With real data, more
+            convolutions run on integers, since the ranges of their outputs can be measured.
     """
     if importlib.util.find_spec("jax2onnx") is None:
         raise ModuleNotFoundError(

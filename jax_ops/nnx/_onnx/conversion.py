@@ -1,7 +1,8 @@
-"""Freezes a model's grids, converts it with jax2onnx, and checks the result."""
+"""Converts a model with jax2onnx, and gives the fastest form of it that passes the check."""
 
-import warnings
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +11,22 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from flax import nnx
-from jax.typing import ArrayLike
 
 from jax_ops._checks import Checks
-from jax_ops._layers import quantizer
-from jax_ops.nnx._layers import ResBlock
-from jax_ops.nnx._onnx import graphs, output_grids, plugins, pooling, weights
-from jax_ops.nnx._parameters import read_parameters
+from jax_ops.nnx._onnx import (
+    dequantizing,
+    freezing,
+    graphs,
+    output_grids,
+    probes,
+    products,
+    stand_ins,
+)
+from jax_ops.nnx._onnx.checking import Comparison, Reference
+from jax_ops.nnx._onnx.graphs import Batch
 from jax_ops.nnx._quantization import paths
-from jax_ops.nnx._quantization.export import export_layer
-from jax_ops.nnx._quantization.kinds import UnfusedResBlock
-from jax_ops.nnx._quantized import LSQ, Quantized
 
 _OPSET = 23
-# Of the result's norm. Rounding the outputs to 8 bits changes a deep network by about a tenth.
-_MOST_DISAGREEMENT = 0.3
 _check = Checks("to_onnx")
 
 
@@ -34,120 +36,113 @@ def convert(model: nnx.Module, example_inputs: tuple[Any, ...]) -> onnx.ModelPro
     if not examples or not all(x.size for x in examples):
         got = [x.shape for x in examples] or "none"
         _check.refuse("example_inputs", "be the arrays of one call, and not empty", got)
-    model = nnx.clone(model)
-    model.eval()
-    frozen = _frozen(model)
-    expected = jax.tree.leaves(nnx.jit(lambda model, *inputs: model(*inputs))(model, *examples))
-    converted = _trace(frozen, examples)
-    weights.simplify(converted.graph)
-    output_grids.add(converted, examples)
-    weights.round_biases(converted.graph)
-    weights.avoid_saturation(converted, examples)
-    weights.pack(converted.graph)
-    proto = graphs.finish(converted)
-    _compare(graphs.run(proto, examples), expected)
-    return proto
+    model = freezing.in_evaluation(model)
+    batches = [examples, probes.like(examples, model)]
+    with _explaining_the_batch(examples):
+        reference = Reference(model, batches)
+    frozen = freezing.frozen(model)
+    rounds_activations, unrounded = bool(freezing.activation_quantizers(model)), None
+    for form in _forms(_trace(frozen, examples), batches):
+        comparison = Comparison(form.proto, reference)
+        if not comparison.beyond_rounding(allow_for_sensitivity=not rounds_activations):
+            return form.proto
+        if rounds_activations:
+            unrounded = unrounded or _checked_without_rounding(model, frozen, batches)
+            if not comparison.beyond_noise(unrounded, form.has_added_grids):
+                return form.proto
+    if fault := comparison.beyond_rounding():
+        _refuse(fault)
+    return form.proto
 
 
-class _FrozenGrid(LSQ):
-    """An `LSQ` whose step and zero point are constants."""
-
-    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
-        x = quantizer.cast_input(self, x)
-        return plugins.round_to_grid(
-            x, self.fixed_step[...], self.fixed_zero_point[...], self._quantizer
-        )
-
-    fixed_step: nnx.Variable[Any]
-    fixed_zero_point: nnx.Variable[Any]
+def _checked_without_rounding(
+    model: nnx.Module, frozen: nnx.Module, batches: list[Batch]
+) -> Reference:
+    """Rounding noise could hide an operation that is converted wrongly, so this looks without."""
+    reference = Reference(freezing.unrounded(model), batches)
+    proto = _in_floating_point(_trace(freezing.unrounded(frozen), batches[0]))
+    if fault := Comparison(proto, reference).beyond_rounding():
+        _refuse(fault)
+    return reference
 
 
-class _FrozenKernel(_FrozenGrid):
-    """Gives a kernel from its codes, and ignores the float one."""
-
-    codes: nnx.Variable[Any]
-
-    def __call__(self, x: Any, *, deterministic: bool | None = None) -> jax.Array:
-        arrays = self.codes[...], self.fixed_step[...], self.fixed_zero_point[...]
-        return plugins.dequantize(*arrays, self.axis, self.block_size).astype(x.dtype)
+def _refuse(fault: str) -> NoReturn:
+    raise ValueError(
+        f"to_onnx: in onnxruntime, {fault}. Some operation of the model is not converted "
+        "faithfully. Convert its submodules one by one to find it, and write it in another way."
+    )
 
 
-def _frozen(model: nnx.Module) -> nnx.Module:
-    copy = nnx.clone(model)
-    owned = set()
-    for path, layer in paths.modules(copy, Quantized).items():
-        arrays, lsq = export_layer(_check, path, layer), layer.weight_quantizer
-        shape = lsq.initial_scale.shape
-        _freeze(
-            lsq, _FrozenKernel, arrays["step"].reshape(shape), arrays["zero_point"].reshape(shape)
-        )
-        lsq.codes = nnx.Variable(arrays["codes"].astype(lsq.fixed_zero_point.dtype))
-        # A loop over a stack of layers would otherwise keep the float kernels as its inputs.
-        tiny = layer._stacked_axes + (1,) * layer._axes.rank
-        setattr(layer, layer._weights_name, nnx.Param(np.zeros(tiny, layer._weights.dtype)))
-        if getattr(layer, "mask", None) is not None:
-            layer.mask = nnx.data(None)  # It is in the codes.
-        owned |= {id(lsq), id(layer.input_quantizer)}
-    for path, lsq in paths.modules(copy, LSQ).items():
-        if isinstance(lsq, _FrozenKernel):
-            continue
-        if id(lsq) not in owned and not lsq._quantizer.is_set(lsq._initial).any():
-            _check.refuse(
-                f"the layer {path!r}", "have seen a training batch or `calibrate`", "neither"
-            )
-        _freeze(lsq, _FrozenGrid, *lsq._quantizer.grid(lsq._initial, read_parameters(lsq)))
-    for block in paths.modules(copy, ResBlock).values():
-        if type(block) in (ResBlock, UnfusedResBlock):
-            paths.change_class(block, _BlockForOnnx)
-    return copy
-
-
-class _BlockForOnnx(UnfusedResBlock):
-    def _check_call(self, *arguments: Any) -> None:
-        """The model itself has been called with these shapes."""
-
-
-def _freeze(lsq: Any, frozen_class: type, step: Any, zero_point: Any) -> None:
-    dtype = plugins.dtype_of_codes(lsq._quantizer.qmin, lsq._quantizer.qmax)
-    paths.change_class(lsq, frozen_class)
-    lsq.fixed_step = nnx.Variable(np.asarray(step, np.float32))
-    lsq.fixed_zero_point = nnx.Variable(np.asarray(zero_point).astype(dtype))
-
-
-def _trace(model: Any, examples: list[np.ndarray]) -> ir.Model:
+def _trace(model: Any, examples: Batch) -> onnx.ModelProto:
     (batch,) = jax.export.symbolic_shape("batch")
-    size = next((len(x) for x in examples if x.ndim), None)
-    shapes = [(batch, *x.shape[1:]) if x.shape[:1] == (size,) else x.shape for x in examples]
+    shapes = [
+        (batch, *x.shape[1:]) if probes.is_batched(x, examples) else x.shape for x in examples
+    ]
     inputs = [
         jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, examples, strict=True)
     ]
 
     def call(*arrays: jax.Array) -> Any:
-        with pooling.with_flaxs_arguments():
+        with stand_ins.in_place():
             # A clone, since a module may be changed only within the trace that made it.
             return nnx.clone(model)(*arrays)
 
     try:
-        return ir.from_proto(jax2onnx.to_onnx(call, inputs, opset=_OPSET))
+        with _explaining_the_batch(examples):
+            traced = jax2onnx.to_onnx(call, inputs, opset=_OPSET, return_mode="ir")
     except NotImplementedError as error:
         raise ValueError(
             f"to_onnx: the model has an operation that jax2onnx cannot convert: {error}"
         ) from error
+    return graphs.tidy(traced)
+
+
+@contextlib.contextmanager
+def _explaining_the_batch(examples: Batch) -> Iterator[None]:
+    try:
+        yield
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
-        error.add_note(
-            f"to_onnx takes the first axis of every example of length {size} for the batch, and "
-            "traces the model with a symbolic length there."
-        )
+        if not str(error).startswith("to_onnx"):
+            error.add_note(
+                "to_onnx takes the first axis of every example of length "
+                f"{probes.batch_size(examples)} for the batch, and calls the model with other "
+                "lengths there, one of them symbolic."
+            )
         raise
 
 
-def _compare(found: list[np.ndarray], expected: list[Any]) -> None:
-    for theirs, ours in zip(found, expected, strict=True):
-        theirs, ours = np.asarray(theirs, np.float32), np.asarray(ours, np.float32)
-        error, size = np.linalg.norm(theirs - ours), np.linalg.norm(ours)
-        if np.isfinite(size) and not error <= _MOST_DISAGREEMENT * size:
-            warnings.warn(
-                f"to_onnx: on the example inputs, onnxruntime's result differs from the model's by "
-                f"{error:.3g}, where its norm is {size:.3g}. Test it before you deploy it.",
-                stacklevel=4,
-            )
+class _Form(NamedTuple):
+    proto: onnx.ModelProto
+    has_added_grids: bool
+
+
+def _forms(traced: onnx.ModelProto, batches: list[Batch]) -> Iterator[_Form]:
+    """From the fastest to the most faithful."""
+    model = ir.from_proto(traced)
+    if products.find(model.graph):
+        if grids := output_grids.measured(model, _integer_convolutions(model), batches):
+            yield _Form(_on_integers(model, grids), has_added_grids=True)
+        yield _Form(_on_integers(ir.from_proto(traced), {}), has_added_grids=False)
+    yield _Form(_in_floating_point(traced), has_added_grids=False)
+
+
+def _integer_convolutions(model: ir.Model) -> list[ir.Node]:
+    return [node for node in products.find(model.graph) if node.op_type == "Conv"]
+
+
+def _on_integers(model: ir.Model, added_grids: dict[ir.Node, output_grids.Grid]) -> onnx.ModelProto:
+    grids = output_grids.exact(_integer_convolutions(model)) | added_grids
+    chosen = [
+        node for node in products.find(model.graph) if node.op_type != "Conv" or node in grids
+    ]
+    products.make_integer(chosen)
+    added = [node for item in grids.items() for node in output_grids.apply(*item)]
+    operands = [value.producer() for node in chosen for value in node.inputs if value]
+    dequantizing.spell_out(model, but={*operands, *added})
+    return graphs.finish(model)
+
+
+def _in_floating_point(traced: onnx.ModelProto) -> onnx.ModelProto:
+    model = ir.from_proto(traced)
+    dequantizing.spell_out(model)
+    return graphs.finish(model)

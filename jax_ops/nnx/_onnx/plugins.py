@@ -101,7 +101,7 @@ def _emit(ctx: Any, operator: str, inputs: list[Any], like: Any, **attributes: i
         *inputs, _outputs=[ctx.fresh_name(operator)], **attributes
     )
     result.type = ir.TensorType(ir.DataType.from_numpy(like.aval.dtype))
-    result.shape = inputs[0].shape
+    result.shape = ir.Shape([n if isinstance(n, int) else str(n) for n in like.aval.shape])
     return result
 
 
@@ -134,7 +134,6 @@ class _QuantizeLinear(PrimitiveLeafPlugin):
                 )
                 wide = ctx.builder.Clip(wide, *ends, _outputs=[ctx.fresh_name("Clip")])
                 codes = _emit(ctx, "Cast", [wide], result, to=codes.dtype)
-                codes.shape = inputs[0].shape
             else:
                 codes = _emit(ctx, "Clip", [codes, *ends], result)
         ctx.bind_value_for_var(result, codes)

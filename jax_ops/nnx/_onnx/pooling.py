@@ -1,19 +1,12 @@
-"""jax2onnx 0.17 puts pools in place of Flax's that take only keywords, and no explicit padding."""
+"""Flax's `max_pool`. That of jax2onnx 0.17 takes only keywords, and no explicit padding."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import onnx_ir as ir
-from flax import nnx
-from flax.linen import pooling
-from jax2onnx.plugins._patching import AssignSpec, apply_patches
 from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primitive
 
 from jax_ops._unpromised import Primitive, ShapedArray
-
-_flaxs_avg_pool = pooling.avg_pool
 
 
 def _pooled_type(x: Any, kernel_shape: Any, strides: Any, pads: Any) -> ShapedArray:
@@ -36,7 +29,7 @@ class _MaxPool(PrimitiveLeafPlugin):
         ctx.bind_value_for_var(result, y)
 
 
-def _max_pool(inputs: Any, window_shape: Any, strides: Any = None, padding: Any = "VALID") -> Any:
+def max_pool(inputs: Any, window_shape: Any, strides: Any = None, padding: Any = "VALID") -> Any:
     rank = len(window_shape)
     strides, extents = tuple(strides or (1,) * rank), inputs.shape[-1 - rank : -1]
     if isinstance(padding, str):
@@ -47,11 +40,3 @@ def _max_pool(inputs: Any, window_shape: Any, strides: Any = None, padding: Any 
     y = _max_pool_p.bind(x, kernel_shape=tuple(window_shape), strides=strides, pads=pads)
     y = jax.lax.transpose(y, (0, *range(2, rank + 2), 1))
     return y if inputs.ndim == rank + 2 else y.reshape(*inputs.shape[: -1 - rank], *y.shape[1:])
-
-
-@contextlib.contextmanager
-def with_flaxs_arguments() -> Iterator[None]:
-    """For use while jax2onnx traces. An average goes as the sum over a window that Flax makes."""
-    specs = [AssignSpec(nnx, "max_pool", _max_pool), AssignSpec(nnx, "avg_pool", _flaxs_avg_pool)]
-    with apply_patches(specs):
-        yield
