@@ -6,7 +6,7 @@ set_source_files_properties(${EMULATED_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_
 
 function(add_emulator name)
   add_extension(${name} ${EMULATED_KERNELS} ${CUDA_HANDLERS} ../csrc/common/cpu/blocks.cc
-                emulator/machine.cc emulator/tensor_cores.cc)
+                emulator/driver.cc emulator/machine.cc emulator/tensor_cores.cc)
   target_include_directories(${name} BEFORE PRIVATE emulator)
   target_link_libraries(${name} PRIVATE call)
   # Fibers return to stacks that control-flow protection has not seen.

@@ -35,6 +35,32 @@ def test_the_module_loads_without_a_driver():
     assert "cuda" in backends.BACKENDS
 
 
+def plain_names(mangled):
+    """Kernels' names, or those in their Listings, with template arguments but no parameters."""
+    spelt = subprocess.check_output(["c++filt", "--types", *mangled], text=True).splitlines()
+    name = r"jax_ops::(?!Listing<).*?[\w>](?=\(|>$)"
+    return {re.search(name, line)[0] for line in spelt}
+
+
+def test_every_kernel_in_the_ptx_is_loaded_before_a_program_starts():
+    module = backends.BACKENDS["cuda"].module
+    assert all(set(stages) == {"initialize", "execute"} for stages in module.handlers.values())
+    entries = plain_names(kernels_for(90))
+    assert len(entries) == len(kernels_for(90))
+    assert plain_names(module.launchable_names()) == entries
+
+
+def test_nothing_but_a_launch_is_left_for_the_driver_to_do_while_a_program_runs():
+    """Other calls, such as a memset, may load something too."""
+    objects = BUILD.glob("CMakeFiles/cuda_kernels.dir/**/*.o")
+    objects = [path for path in objects if path.name != "driver.cu.o"]
+    listing = subprocess.check_output(["nm", "--undefined-only", *objects], text=True)
+    assert set(re.findall(r" U (cu[a-zA-Z]\w+)", listing)) == {
+        "cudaLaunchKernel",
+        "cudaGetErrorString",
+    }
+
+
 @pytest.mark.parametrize(
     ("name", "count", "instructions"),
     [row for op in OPS for row in getattr(importlib.import_module(f"test_{op}"), "PTX", [])],

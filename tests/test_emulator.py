@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jax_ops
+from builds import import_built
 from jax_ops._ffi import backends
 from sampling import EXHAUSTIVE, SEED
 from support import (
@@ -21,6 +22,7 @@ from support import (
     assert_equal,
     normal,
     register_emulator,
+    run_function,
     run_pytest,
     run_python,
     sanitizer_environment,
@@ -39,6 +41,7 @@ FAULTS = [
     "too much shared memory",
     "shared overrun",
     "global overrun",
+    "unlisted kernel",
 ]
 CPU = jax.devices("cpu")[0]
 PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
@@ -122,6 +125,7 @@ def test_a_planted_race_or_gap_shows_as_poison(fault, monkeypatch):
         ("divergent barrier", "a barrier that only some threads reach"),
         ("divergent shuffle", "a warp operation that only some lanes reach"),
         ("too much shared memory", "a launch beyond the device's limits"),
+        ("unlisted kernel", "a kernel that was not loaded beforehand"),
     ],
 )
 def test_a_planted_fault_is_an_error(fault, message):
@@ -135,6 +139,31 @@ def test_address_sanitizer_finds_a_planted_overrun(fault):
     result = run_python("-c", program, check=False, PYTHONPATH="tests", **sanitizer_environment())
     planted = fault != "none"
     assert ("heap-buffer-overflow" in result.stderr) == bool(result.returncode) == planted
+
+
+def run_stored_program(path, stages):
+    """Registers those stages of each handler, and prints the result or the error."""
+    for kernel, handlers in import_built("_emulator").handlers.items():
+        chosen = {stage: handlers[stage] for stage in stages}
+        jax.ffi.register_ffi_target(f"jax_ops_emulated_{kernel}", chosen)
+    program = jax.export.deserialize(bytearray(pathlib.Path(path).read_bytes()))
+    try:
+        print(program.call(jax.device_put(np.float32([1.2, 7]), CPU)))
+    except (ValueError, RuntimeError) as error:
+        print(error)
+
+
+def test_a_program_that_was_lowered_elsewhere_loads_the_kernels_before_it_runs(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setitem(backends.BACKENDS, "cpu", register_emulator())
+    function = jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3))
+    export = jax.export.export(function, platforms=["cpu"], disabled_checks=jax_ops.export_checks())
+    path = tmp_path / "program"
+    path.write_bytes(export(np.zeros(2, np.float32)).serialize())
+    assert "not loaded beforehand" in run_function(run_stored_program, str(path), ["execute"])
+    # This process finds the compiled program in the cache.
+    assert run_function(run_stored_program, str(path), ["instantiate", "execute"]) == "[1. 3.]\n"
 
 
 def take_bank_counts(stride=0):
@@ -212,6 +241,28 @@ def test_mma_has_cutes_fragment_layouts(choice, traits, dtype, depth, rng):
     registers = np.concatenate(fragments, axis=1).astype(dtype).view(np.uint32)
     found = probe("instruction", choice, registers, (32, 4)).view(np.float32)
     assert_equal(found, (a @ b.T).ravel("F")[c_at])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("choice", "dtype", "depth"), [(0, np.float16, 16), (1, jnp.bfloat16, 16), (2, np.float32, 8)]
+)
+def test_mma_truncates_its_sums(choice, dtype, depth, sign):
+    """The sums start at 2^23, where a float's last place is 1. Terms keep two bits beyond that."""
+
+    def added(*terms):
+        """The first four lanes hold the first row of `a`."""
+        a, b = np.zeros((32, depth // 2), dtype), np.ones((32, depth // 4), dtype)
+        a[: len(terms), 0] = np.multiply(sign, terms)
+        start = np.full((32, 2), sign * 2**23, np.float32)
+        registers = np.concatenate([each.view(np.uint32) for each in (a, b, start)], axis=1)
+        return (
+            sign * probe("instruction", choice, registers, (32, 4)).view(np.float32)[0, 0] - 2**23
+        )
+
+    assert added(0.75) == 0 and added(1.75) == 1
+    assert added(0.25, 0.25, 0.25, 0.25) == 1
+    assert added(0.375, 0.375, 0.375) == 0
 
 
 @pytest.mark.parametrize(("choice", "traits"), [(3, "SM75_U32x4_LDSM_N"), (4, "SM75_U16x8_LDSM_T")])

@@ -148,6 +148,74 @@ def test_default_precision(sizes, rng):
         assert_close(found, expected)
 
 
+def positive(rng, shape, dtype):
+    """Every type holds these exactly, so only the sums can be off, and no errors cancel."""
+    return rng.uniform(0.01, 0.5, shape).astype(jnp.bfloat16).astype(dtype)
+
+
+def check_long_sums(x, weight, table, dy, tolerance=None):
+    y, vjp = reference(x, weight, table)
+    run = jax.jit(functools.partial(value_and_vjp, functools.partial(sparse_conv, neighbors=table)))
+    for found, expected in zip(run(dy, x, weight), (y, *vjp(f64(dy))), strict=True):
+        assert_close(found, expected, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("rows", "taps", "channels", "features", "weights"),
+    [
+        *(
+            pytest.param(*case, marks=pytest.mark.numerics)
+            for case in [
+                (12_001, 9, 5, "float32", "float32"),
+                (12_001, 9, 5, "bfloat16", "float32"),
+                (6001, 4, 34, "float16", "float32"),  # With few taps, blocks share out the rows.
+                (2101, 5, 66, "bfloat16", "bfloat16"),  # The widest tile.
+            ]
+        ),
+        pytest.param(1_000_001, 27, 32, "float32", "float32", marks=pytest.mark.large),
+        pytest.param(1_000_001, 27, 32, "bfloat16", "float32", marks=pytest.mark.large),
+    ],
+)
+def test_a_weight_gradient_over_many_rows_does_not_drift(
+    rows, taps, channels, features, weights, rng
+):
+    """Tensor cores truncate. One tap has every row, one has a tenth, and the rest have none."""
+    table = np.full((rows, taps), -1, np.int32)
+    table[:, 1], table[::10, 2] = rng.permutation(rows), np.arange(0, rows, 10)
+    x, dy = (positive(rng, (rows, channels), jnp.dtype(features)) for _ in range(2))
+    check_long_sums(x, positive(rng, (taps, channels, channels), jnp.dtype(weights)), table, dy)
+
+
+@pytest.mark.numerics
+@pytest.mark.parametrize(
+    ("sizes", "name"),
+    [
+        pytest.param((3, 3, 1, 20_001, 14), "float32", id="channels"),
+        pytest.param((3, 3, 80, 900, 6), "float32", id="taps"),
+        pytest.param((1, 1500, 1, 3, 14), "float32", id="repeats"),
+        pytest.param((3, 3, 1, 8300, 66), "float16", id="widest-tile"),
+    ],
+)
+def test_a_result_of_many_terms_does_not_drift(sizes, name, rng):
+    """Tensor cores sum 4096 terms at a time, which may lose a tenth of TF32's rounding."""
+    x_rows, y_rows, taps, x_channels, y_channels = sizes
+    shapes = (x_rows, x_channels), (taps, x_channels, y_channels), (y_rows, y_channels)
+    x, weight, dy = (positive(rng, shape, jnp.dtype(name)) for shape in shapes)
+    table = rng.integers(x_rows, size=(y_rows, taps), dtype=np.int32)
+    check_long_sums(x, weight, table, dy, tolerance=2**-11 / 10)
+
+
+@pytest.mark.numerics
+def test_a_long_sum_in_float16_may_pass_its_range_and_keeps_an_infinity():
+    x = np.float16([[200, 1, 1]] * 1500 + [[-200, 1, 1]] * 1499)
+    x[5, 1] = np.inf
+    table = np.full((len(x), 9), -1, np.int32)
+    table[:, 0] = np.arange(len(x))
+    op = functools.partial(sparse_conv, x, neighbors=table)
+    _, dweight = value_and_vjp(op, np.ones((len(x), 1), x.dtype), np.ones((9, 3, 1), x.dtype))
+    assert_equal(dweight[0, :, 0], np.float16([200, np.inf, 2999]))
+
+
 @pytest.mark.numerics
 @pytest.mark.parametrize(
     ("precision", "default", "exact"),

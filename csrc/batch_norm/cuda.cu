@@ -168,7 +168,7 @@ void LaunchPass(const Problem& p, Stream& stream) {
   plan.across = CeilDiv(packets, plan.columns);
   // Enough rows to repay a thread's constants, and few enough to sum in float32.
   const int lanes = kThreads / plan.columns;
-  const int64_t fair_share = members * plan.across * p.rows / (lanes * kFullGrid);
+  const int64_t fair_share = members * plan.across * p.rows / (lanes * FullGrid());
   plan.chunk_rows = lanes * std::clamp<int64_t>(fair_share, 8, 64);
   plan.chunks = CeilDiv(p.rows, plan.chunk_rows);
   plan.is_aligned = p.channels % kPacket<T> == 0 && p.channels < 1 << 16;
@@ -178,13 +178,13 @@ void LaunchPass(const Problem& p, Stream& stream) {
   const int64_t blocks = members * plan.chunks * plan.across;
   if constexpr (IsSum(kPass)) {
     plan.partials = stream.Scratch<A>(p.out_size * plan.chunks);
-    Launch(stream, NormaliseRows<T, kPass>, {blocks, kThreads, kThreads * kPacket<T> * sizeof(A)},
-           p, plan);
+    Launch<NormaliseRows<T, kPass>>(stream, {blocks, kThreads, kThreads * kPacket<T> * sizeof(A)},
+                                    p, plan);
     const int team = PowerOfTwo(plan.chunks / 2, kThreads);
-    Launch(stream, AddPartials<A>, {CeilDiv(p.out_size * team, kThreads), kThreads, kTeamSumBytes},
-           plan.partials, plan.chunks, team, p.out_size, sums);
+    Launch<AddPartials<A>>(stream, {CeilDiv(p.out_size * team, kThreads), kThreads, kTeamSumBytes},
+                           plan.partials, plan.chunks, team, p.out_size, sums);
   } else {
-    Launch(stream, NormaliseRows<T, kPass>, {blocks}, p, plan);
+    Launch<NormaliseRows<T, kPass>>(stream, {blocks}, p, plan);
   }
 }
 

@@ -115,7 +115,8 @@ void Run(Call& call, Stream& stream) {
   // A run may start anywhere within a counter's draws, and only the device knows where.
   const int64_t counters = CeilDiv(p.run_length + kDrawsPerCounter - 1, kDrawsPerCounter);
   // Several counters for each thread repay its set-up, once there are enough to fill the card.
-  const int64_t each = std::clamp<int64_t>(p.runs.size() * counters / (kFullGrid * kThreads), 2, 8);
+  const int64_t each =
+      std::clamp<int64_t>(p.runs.size() * counters / (FullGrid() * kThreads), 2, 8);
   Plan plan;
   plan.team = PowerOfTwo(counters / each, kThreads);
   const int64_t in_piece =
@@ -123,10 +124,12 @@ void Run(Call& call, Stream& stream) {
   plan.piece_size = in_piece * kDrawsPerCounter;
   plan.pieces = CeilDiv(counters, in_piece);
   const Grid grid = GridFor(p.runs.size() * plan.pieces * plan.team);
+  // Given Launch<Drop<bool>> in a template, GCC 12 would never instantiate that kernel.
+  const auto launch = [&]<typename T>() { Launch<Drop<T>>(stream, grid, p, plan); };
   if constexpr (kMask) {
-    Launch(stream, Drop<bool>, grid, p, plan);
+    launch.template operator()<bool>();
   } else {
-    WithFloatType(p.dtype, [&]<typename T>() { Launch(stream, Drop<T>, grid, p, plan); });
+    WithFloatType(p.dtype, launch);
   }
 }
 

@@ -272,6 +272,15 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   }
 }
 
+// Gives each task a team of about `threads`.
+template <auto kKernel, typename A>
+void LaunchInTeams(const Problem& p, const Plan<A>& plan, int64_t tasks, int64_t threads,
+                   Stream& stream) {
+  const int team = PowerOfTwo(threads, kThreads);
+  Launch<kKernel>(stream, {CeilDiv(tasks * team, kThreads), kThreads, kTeamSumBytes}, p, plan,
+                  team);
+}
+
 template <typename T, Pass kPass, bool kDrops>
 void LaunchPass(const Problem& p, Stream& stream) {
   using A = Wide<T>;
@@ -281,7 +290,7 @@ void LaunchPass(const Problem& p, Stream& stream) {
   plan.columns = CeilDiv(packets, plan.across);
   plan.lanes = kThreads / plan.columns;
   // Enough rows to repay a thread's constants, and few enough to sum in float32.
-  const int64_t fair_share = samples * plan.across * p.positions / (plan.lanes * kFullGrid);
+  const int64_t fair_share = samples * plan.across * p.positions / (plan.lanes * FullGrid());
   plan.chunk_rows = Least(plan.lanes * std::clamp<int64_t>(fair_share, 8, 64), 1024);
   plan.chunks = CeilDiv(p.positions, plan.chunk_rows);
   plan.is_aligned = p.channels % kPacket<T> == 0 && p.channels < 1 << 20 && IsAligned(p.data[kX]) &&
@@ -293,19 +302,15 @@ void LaunchPass(const Problem& p, Stream& stream) {
     plan.totals = stream.Scratch<Sums<double>>(samples * p.channels);
     plan.corrections = stream.Scratch<A>(kBackward ? samples * 2 * p.channels : 0);
     constexpr Work kSumming = kBackward ? Work::kGradientSums : Work::kMoments;
+    constexpr bool kDropsInSums = kDrops && kBackward;
     constexpr int kSharedBytes = kPartialsPitch<A, kPacket<T>> * kPacket<T> * sizeof(Sums<A>);
-    Launch(stream, Sweep < T, kSumming, kDrops && kBackward >,
-           {writing.blocks, kThreads, kSharedBytes}, p, plan);
-    const auto in_teams = [&](auto kernel, int64_t tasks, int64_t threads) {
-      const int team = PowerOfTwo(threads, kThreads);
-      Launch(stream, kernel, {CeilDiv(tasks * team, kThreads), kThreads, kTeamSumBytes}, p, plan,
-             team);
-    };
-    in_teams(AddChunks<T, kBackward>, samples * p.channels, plan.chunks / 2);
-    in_teams(FinishGroups<A, kBackward>, samples * p.groups, p.group_width());
+    Launch<Sweep<T, kSumming, kDropsInSums>>(stream, {writing.blocks, kThreads, kSharedBytes}, p,
+                                             plan);
+    LaunchInTeams<AddChunks<T, kBackward>>(p, plan, samples * p.channels, plan.chunks / 2, stream);
+    LaunchInTeams<FinishGroups<A, kBackward>>(p, plan, samples * p.groups, p.group_width(), stream);
   }
   constexpr Work kWriting = kPass == Pass::kBackward ? Work::kInputGradient : Work::kOutput;
-  Launch(stream, Sweep<T, kWriting, kDrops>, writing, p, plan);
+  Launch<Sweep<T, kWriting, kDrops>>(stream, writing, p, plan);
 }
 
 template <Pass kPass, bool kDrops>

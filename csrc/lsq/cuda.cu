@@ -188,13 +188,13 @@ Partials<Wide<T>> LaunchByRuns(const Problem& p, Stream& stream) {
   // The packets that repay a thread's set-up. In the backward pass, this fixes the sums' order.
   constexpr int kLeastPackets = kBackward ? 4 : 8;
   const int team = PowerOfTwo(packets / kLeastPackets, kThreads);
-  const int64_t splits = std::min(CeilDiv(2 * kFullGrid * kThreads, groups * team),
+  const int64_t splits = std::min(CeilDiv(2 * FullGrid() * kThreads, groups * team),
                                   CeilDiv(packets, team * kLeastPackets));
   auto* partials = stream.Scratch<Sums<Wide<T>>>(kBackward ? groups * splits : 0);
   WithPath<T, kConvention>(p, p.inner, splits * team * kPacket<T>, [&]<typename Path>() {
-    Launch(stream, ByRuns<T, Path, kBackward>,
-           {CeilDiv(groups * splits * team, kThreads), kThreads, kTeamSumBytes}, p,
-           RunPlan{packets_in_run, splits, team}, partials);
+    Launch<ByRuns<T, Path, kBackward>>(
+        stream, {CeilDiv(groups * splits * team, kThreads), kThreads, kTeamSumBytes}, p,
+        RunPlan{packets_in_run, splits, team}, partials);
   });
   return {partials, 1, splits};
 }
@@ -204,13 +204,13 @@ Partials<Wide<T>> LaunchByColumns(const Problem& p, Stream& stream) {
   const int64_t period = p.channels * p.inner, members = p.members.size();
   const int64_t width = std::lcm<int64_t>(period, kPacket<T>);
   // A thread's sums are as large as a packet or four, so it should see many packets.
-  const int64_t rows = std::min(CeilDiv(kFullGrid * kThreads * kPacket<T>, members * width),
+  const int64_t rows = std::min(CeilDiv(FullGrid() * kThreads * kPacket<T>, members * width),
                                 CeilDiv(p.outer * period, width * (kBackward ? 16 : 8)));
   const int64_t stride = rows * width;
   auto* partials = stream.Scratch<Sums<Wide<T>>>(kBackward ? members * stride : 0);
   WithPath<T, kConvention>(p, p.outer * period, stride, [&]<typename Path>() {
-    Launch(stream, ByColumns<T, Path, kBackward>, GridFor(members * stride / kPacket<T>), p, stride,
-           partials);
+    Launch<ByColumns<T, Path, kBackward>>(stream, GridFor(members * stride / kPacket<T>), p, stride,
+                                          partials);
   });
   return {partials, stride / period, p.inner};
 }
@@ -223,16 +223,16 @@ void Solve(const Problem& p, Stream& stream) {
     if (p.has_spare_sums) Fill(stream, static_cast<A*>(p.sums), 0, p.sums_size);
     if (groups * p.outer * p.inner == 0) return;
     if (p.has_element_slots) {
-      return Launch(stream, BySlots<T, kConvention>, {groups / p.sharing, kThreads, kTeamSumBytes},
-                    p);
+      return Launch<BySlots<T, kConvention>>(stream, {groups / p.sharing, kThreads, kTeamSumBytes},
+                                             p);
     }
     const Partials<A> partials = p.HasLongRuns()
                                      ? LaunchByRuns<T, kConvention, kBackward>(p, stream)
                                      : LaunchByColumns<T, kConvention, kBackward>(p, stream);
     if constexpr (kBackward) {
       const int team = PowerOfTwo(partials.outer * partials.inner / 8, kThreads);
-      Launch(stream, AddPartials<A>, {CeilDiv(groups * team, kThreads), kThreads, kTeamSumBytes}, p,
-             partials, team);
+      Launch<AddPartials<A>>(stream, {CeilDiv(groups * team, kThreads), kThreads, kTeamSumBytes}, p,
+                             partials, team);
     }
   });
 }

@@ -47,7 +47,7 @@ void Run(Call& call, Stream& stream) {
   const Problem p = Parse(call);
   WithFloatType(p.dtype, [&]<typename T>() {
     const int64_t threads = p.members.size() * p.parents * CeilDiv(p.channels, kPacket<T>);
-    Launch(stream, PickLargest<T>, GridFor(threads), p);
+    Launch<PickLargest<T>>(stream, GridFor(threads), p);
   });
 }
 

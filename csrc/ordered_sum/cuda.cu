@@ -37,7 +37,7 @@ void LaunchSum(const T* x, Extents extents, Wide<T>* total, Stream& stream) {
   const int64_t runs = std::max<int64_t>(CeilDiv(extents.rows, kRunRows), 1);
   A* const out = runs > 1 ? stream.Scratch<A>(extents.members * runs * extents.columns) : total;
   const int64_t threads = extents.members * runs * CeilDiv(extents.columns, kPacket<T>);
-  Launch(stream, AddRuns<T>, GridFor(threads), x, extents, runs, out);
+  Launch<AddRuns<T>>(stream, GridFor(threads), x, extents, runs, out);
   if (runs > 1) LaunchSum<A>(out, {extents.members, runs, extents.columns}, total, stream);
 }
 

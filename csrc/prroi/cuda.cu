@@ -279,18 +279,18 @@ void LaunchPass(const Problem& p, Stream& stream) {
   const int team = PowerOfTwo(CeilDiv(packets * tables.across.bins, 2), kThreads);
   const Grid by_rows = {CeilDiv(rows * team, kThreads), kThreads, kRowTablesBytes<A>};
   if constexpr (kPass == Pass::kForward) {
-    Launch(stream, Pool<T, kPacked>, by_rows, p, tables, team);
+    Launch<Pool<T, kPacked>>(stream, by_rows, p, tables, team);
   } else if constexpr (kPass == Pass::kBoxBackward) {
     A* partials = stream.Scratch<A>(4 * rows);
-    Launch(stream, DifferentiateRows<T, kPacked>, by_rows, p, tables, team, partials);
-    Launch(stream, AddRows<A>, GridFor(tables.boxes), p, tables, partials);
+    Launch<DifferentiateRows<T, kPacked>>(stream, by_rows, p, tables, team, partials);
+    Launch<AddRows<A>>(stream, GridFor(tables.boxes), p, tables, partials);
   } else {
     SpreadPlan plan;
     plan.packet_lanes = p.channels_first ? 1 : PowerOfTwo(packets, kWarp);
     plan.packet_tiles = CeilDiv(packets, plan.packet_lanes);
     plan.pixel_tiles = CeilDiv(p.height * p.width, kWarp / plan.packet_lanes);
     plan.tasks = p.members.size() * p.format.images * plan.pixel_tiles * plan.packet_tiles;
-    Launch(stream, Spread<T, kPacked>, GridFor(plan.tasks * kWarp), p, tables, plan);
+    Launch<Spread<T, kPacked>>(stream, GridFor(plan.tasks * kWarp), p, tables, plan);
   }
 }
 

@@ -151,7 +151,7 @@ Tables<A> MakeTables(const Problem& p, bool with_bins_of_pixel, Stream& stream) 
   };
   const Tables<A> tables = {boxes, stream.Scratch<Extent>(boxes), side(format.bins_down, p.height),
                             side(format.bins_across, p.width)};
-  Launch(stream, FillTables<A>, GridFor(2 * boxes * kWarp), p, tables);
+  Launch<FillTables<A>>(stream, GridFor(2 * boxes * kWarp), p, tables);
   return tables;
 }
 

@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 void RunForward(Call& call, Stream& stream) {
   const Problem p = ParseBlend(call, false);
   WithFloatType(p.dtype, [&]<typename T>() {
-    Launch(stream, Blend<T>,
-           GridFor(p.members.size() * p.y_rows * CeilDiv(p.x_channels, kPacket<T>)), p);
+    Launch<Blend<T>>(stream,
+                     GridFor(p.members.size() * p.y_rows * CeilDiv(p.x_channels, kPacket<T>)), p);
   });
 }
 
@@ -102,15 +102,15 @@ void RunTransposed(Call& call, Stream& stream) {
           "on CUDA, there must be fewer than 2^31 rows, and fewer than 2^31 entries in the tables");
   Keyed* unsorted = stream.Scratch<Keyed>(size);
   int32_t* starts = stream.Scratch<int32_t>(rows + 1);
-  Launch(stream, ListEntries, GridFor(size), p, unsorted);
+  Launch<ListEntries>(stream, GridFor(size), p, unsorted);
   const Keyed* items = SortByKey(unsorted, size, rows, stream);
-  Launch(stream, FindStarts, GridFor(rows + 1), items, size, rows, starts);
+  Launch<FindStarts>(stream, GridFor(rows + 1), items, size, rows, starts);
   WithFloatType(p.dtype, [&]<typename T>() {
     const int64_t packets = rows * CeilDiv(p.x_channels, kPacket<T>);
     const int width = ColumnsFor(packets, size / rows);
-    Launch(stream, BlendTransposed<T>,
-           {CeilDiv(packets, width), kThreads, kThreads * kPacket<T> * sizeof(Wide<T>)}, p, items,
-           starts, width);
+    Launch<BlendTransposed<T>>(
+        stream, {CeilDiv(packets, width), kThreads, kThreads * kPacket<T> * sizeof(Wide<T>)}, p,
+        items, starts, width);
   });
 }
 

@@ -9,6 +9,9 @@ namespace jax_ops::sparse_conv {
 namespace {
 
 constexpr int kRows = 128, kWarpsDown = kRows / kWarp;
+// The most products that are summed before the sums are set aside. Truncation then takes a tenth of
+// what rounding to TF32 or float16 may, and 27 taps of 128 channels are still summed in one go.
+constexpr int kLongestSum = 4096;
 
 template <typename S>
 struct Plan {
@@ -102,17 +105,38 @@ class Block {
         if (!AddTaps(first)) break;
       }
     }
-    const Task task = LoadShared(OwnTask());
-    const int64_t top = task.top() + WarpDown() * kWarp;
-    const int64_t left = int64_t{task.across} * kColumns + WarpLeft();
-    WriteTile<A, 2, kWarpColumns / 8>(tile_, [&](int row, int column, const Packet<A>& sums) {
-      if (top + row < plan_.out.rows && left + column < plan_.out.columns) {
-        plan_.out.Write(p_, task.member, task.split, top + row, left + column, sums);
-      }
+    VisitSums([&](const Task& task, int64_t row, int64_t column, Packet<A> sums) {
+      if (has_aside_) Add(sums, plan_.out.Aside(task.member, task.split, row, column));
+      plan_.out.Write(p_, task.member, task.split, row, column, sums);
     });
   }
 
  private:
+  static constexpr int kMostSteps = kLongestSum / (kSlab * kPacket<S>);
+
+  // As VisitTile, by the rows and columns of the result, and only within it.
+  template <typename Visit>
+  JAX_OPS_DEVICE void VisitSums(Visit visit) {
+    const Task task = LoadShared(OwnTask());
+    const int64_t top = task.top() + WarpDown() * kWarp;
+    const int64_t left = int64_t{task.across} * kColumns + WarpLeft();
+    VisitTile<A, 2, kWarpColumns / 8>(tile_, [&](int row, int column, const Packet<A>& sums) {
+      if (top + row >= plan_.out.rows || left + column >= plan_.out.columns) {
+        return decltype(visit(task, 0, 0, sums))();
+      }
+      return visit(task, top + row, left + column, sums);
+    });
+  }
+
+  JAX_OPS_DEVICE void SetSumsAside() {
+    VisitSums([&](const Task& task, int64_t row, int64_t column, const Packet<A>& sums) {
+      return plan_.out.SetAside(task.member, task.split, row, column, sums, has_aside_);
+    });
+    SyncBlock();  // The stages are filled next, and the sums went through them.
+    steps_ = 0;
+    has_aside_ = true;
+  }
+
   static JAX_OPS_DEVICE int WarpDown() { return Warp() % kWarpsDown; }
   static JAX_OPS_DEVICE int WarpLeft() { return Warp() / kWarpsDown * kWarpColumns; }
   // It lies in shared memory, or all that follows from it would hold registers in the main loop.
@@ -216,16 +240,25 @@ class Block {
       if (packet >= packets) packet = 0, taps ^= bit;
       return own & bit;
     };
-    const int steps = CountBits(any) * int(CeilDiv(packets, kSlab));
-    Pipeline<Shape::kStages, kStageBytes>(steps, load, [&](int stage) {
-      tile_.template AddRowsByRows<kSlab, kColumns>(starts.In(stage));
-    });
+    int to_do = CountBits(any) * int(CeilDiv(packets, kSlab));
+    // Even with nothing to do, the pipeline's barrier must keep the masks until all have read them.
+    do {
+      if (steps_ == kMostSteps) SetSumsAside();
+      const int steps = Uniform(Least(to_do, kMostSteps - steps_));
+      to_do -= steps;
+      steps_ += steps;
+      Pipeline<Shape::kStages, kStageBytes>(steps, load, [&](int stage) {
+        tile_.template AddRowsByRows<kSlab, kColumns>(starts.In(stage));
+      });
+    } while (to_do > 0);
     return any;
   }
 
   const Problem& p_;
   const Plan<S>& plan_;
   WarpTile<Math, 2, kWarpColumns / 8> tile_;
+  int steps_ = 0;  // Since the sums were last set aside.
+  bool has_aside_ = false;
 };
 
 template <typename Math, int kColumns>
@@ -250,7 +283,7 @@ void LaunchConvolution(const Problem& p, bool transposed, Stream& stream) {
                            : AsRows<S>(p.x, p.dtype, p.x_size, p.x_channels, stream);
   if (transposed && !p.symmetric) plan.reversed = Reverse(p, stream);
   // With too few tiles to fill the card, each takes only some of the taps.
-  const int64_t splits = Greatest(Least(2 * kMultiprocessors / tiles, p.taps), 1);
+  const int64_t splits = Greatest(Least(2 * Multiprocessors() / tiles, p.taps), 1);
   plan.out = MakeOutput<Wide<S>>(p, transposed ? p.x : p.y, p.dtype, rows, columns, splits, stream);
 
   const int64_t matrices = p.weight_size / Greatest(p.x_channels * p.y_channels, 1);
@@ -261,11 +294,11 @@ void LaunchConvolution(const Problem& p, bool transposed, Stream& stream) {
   const int64_t packets = weight_tiles * kColumns * plan.source.pitch / kPacket<S>;
   auto* packed = stream.Scratch<Packet<S>>(packets);
   plan.weights = packed;
-  Launch(stream, PackWeights<Math>, GridFor(packets), p, plan, weight_tiles, kColumns, packed);
-  Launch(stream, Convolve<Math, kColumns>,
-         {tiles * splits, BlockShape<kColumns>::kThreads,
-          Block<Math, kColumns>::SharedBytes(p.taps), /*loops=*/false},
-         p, plan);
+  Launch<PackWeights<Math>>(stream, GridFor(packets), p, plan, weight_tiles, kColumns, packed);
+  Launch<Convolve<Math, kColumns>>(stream,
+                                   {tiles * splits, BlockShape<kColumns>::kThreads,
+                                    Block<Math, kColumns>::SharedBytes(p.taps), /*loops=*/false},
+                                   p, plan);
   FinishSplits(p, plan.out, stream);
 }
 

@@ -131,7 +131,7 @@ void LaunchGather(const Problem& p, bool transposed, Stream& stream) {
   const ReversedTable reversed = transposed && !p.symmetric ? Reverse(p, stream) : ReversedTable{};
   const auto out =
       MakeOutput<Wide<T>>(p, transposed ? p.x : p.y, p.dtype, rows, columns, 1, stream);
-  Launch(stream, GatherNarrow<T>, GridFor(packets), p, out, reversed, transposed);
+  Launch<GatherNarrow<T>>(stream, GridFor(packets), p, out, reversed, transposed);
 }
 
 template <typename T>
@@ -139,11 +139,11 @@ void LaunchSum(const Problem& p, Stream& stream) {
   const int64_t packets = p.y_channels / kPacket<T>, rows = p.taps * p.x_channels / p.groups;
   const int width = PowerOfTwo(packets, kWarp);
   const int64_t across = CeilDiv(packets, width), tiles = p.members.size() * rows * across;
-  const int64_t splits = Greatest(Least(kFullGrid / tiles, p.y_rows / 256), 1);
+  const int64_t splits = Greatest(Least(FullGrid() / tiles, p.y_rows / 256), 1);
   const auto out =
       MakeOutput<Wide<T>>(p, p.weight, p.weight_dtype, rows, p.y_channels, splits, stream);
-  Launch(stream, SumNarrow<T>, {tiles * splits, kThreads, kThreads * sizeof(Packet<T>)}, p, out,
-         width, across, tiles * splits);
+  Launch<SumNarrow<T>>(stream, {tiles * splits, kThreads, kThreads * sizeof(Packet<T>)}, p, out,
+                       width, across, tiles * splits);
   FinishSplits(p, out, stream);
 }
 

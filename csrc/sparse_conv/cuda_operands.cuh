@@ -32,7 +32,7 @@ struct Rows {
 template <typename T>
 JAX_OPS_DEVICE const T* RowAt(const T* first, int32_t row, int32_t row_bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(first) +
-                                    int64_t{row} * row_bytes);
+                                    WideProduct(row, row_bytes));
 }
 
 template <typename S>
@@ -58,7 +58,7 @@ Rows<S> AsRows(const void* data, DType dtype, int64_t size, int64_t channels, St
   }
   const int64_t count = size / channels;
   S* copy = stream.Scratch<S>(count * rows.pitch);
-  Launch(stream, PadRows<S>, GridFor(count * rows.pitch), data, dtype, count, rows, copy);
+  Launch<PadRows<S>>(stream, GridFor(count * rows.pitch), data, dtype, count, rows, copy);
   rows.data = copy;
   return rows;
 }
@@ -73,15 +73,60 @@ struct Output {
   int64_t rows, columns, splits;
   A* parts;  // Used if there are several splits.
 
+  // Tensor cores truncate, so a sum loses about a unit in its last place at every step, always in
+  // the same direction. A long sum is therefore moved, piece by piece, to the place where Write
+  // will put it, and added up there with rounding. That needs no scratch and no second tile.
+  //
+  // This sets aside a group of sums, with what is there already if `again`, and returns what stays
+  // with the caller. A place of 16 bits takes a bfloat16, which leaves at most 1/256 of the total.
+  JAX_OPS_DEVICE Packet<A> SetAside(int64_t member, int64_t split, int64_t row, int64_t column,
+                                    Packet<A> sums, bool again) const {
+    if (again) Add(sums, Aside(member, split, row, column));
+    const Window window = WindowOf<kGroup>(column, columns);
+    if constexpr (std::is_same_v<A, float>) {
+      if (HasShortPlaces()) {
+        Packet<BFloat16, kGroup> leading;
+        JAX_OPS_UNROLL
+        for (int index = 0; index < kGroup; ++index) {
+          // Taking an infinity from itself would leave NaN.
+          leading.at[index] = ToBFloat16(fabsf(sums.at[index]) < 0x1p127f ? sums.at[index] : 0);
+          sums.at[index] -= Widen(leading.at[index]);
+        }
+        StorePacket(Place<BFloat16>(member, split, row, column), leading, window);
+        return sums;
+      }
+    }
+    StorePacket(Place<A>(member, split, row, column), sums, window);
+    return {};
+  }
+
+  JAX_OPS_DEVICE Packet<A> Aside(int64_t member, int64_t split, int64_t row, int64_t column) const {
+    const Window window = WindowOf<kGroup>(column, columns);
+    if constexpr (std::is_same_v<A, float>) {
+      if (HasShortPlaces()) {
+        return WidenAll(
+            LoadPacket<BFloat16, kGroup>(Place<BFloat16>(member, split, row, column), window));
+      }
+    }
+    return LoadPacket(Place<A>(member, split, row, column), window);
+  }
+
+  JAX_OPS_DEVICE bool HasShortPlaces() const {
+    return splits == 1 && (dtype == DType::kFloat16 || dtype == DType::kBFloat16);
+  }
+
   // Writes the group of a split's sums from `column` on.
   JAX_OPS_DEVICE void Write(const Problem& p, int64_t member, int64_t split, int64_t row,
                             int64_t column, const Packet<A>& sums) const {
     if (splits == 1) return Finish(p, member, row, column, sums);
-    StorePacket(Part(member, split, row, column), sums, WindowOf<kGroup>(column, columns));
+    StorePacket(Place<A>(member, split, row, column), sums, WindowOf<kGroup>(column, columns));
   }
 
-  JAX_OPS_DEVICE A* Part(int64_t member, int64_t split, int64_t row, int64_t column) const {
-    return parts + ((member * splits + split) * rows + row) * columns + column;
+  // Where a split's sum goes: among the parts, or else in the result.
+  template <typename T>
+  JAX_OPS_DEVICE T* Place(int64_t member, int64_t split, int64_t row, int64_t column) const {
+    T* const first = static_cast<T*>(splits == 1 ? data : parts);
+    return first + ((member * splits + split) * rows + row) * columns + column;
   }
 
   // Adds the bias and rounds.
@@ -129,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     Packet<A> sums = {};
     for (int64_t split = ThreadIndex() / width; task < tasks && split < out.splits;
          split += kThreads / width) {
-      Add(sums, LoadPacket<A>(out.Part(member, split, row, column), window));
+      Add(sums, LoadPacket<A>(out.template Place<A>(member, split, row, column), window));
     }
     sums = ColumnSum(sums, width);
     if (task < tasks && ThreadIndex() < width) out.Finish(p, member, row, column, sums);
@@ -141,8 +186,8 @@ void FinishSplits(const Problem& p, const Output<A>& out, Stream& stream) {
   if (out.splits == 1) return;
   const int64_t packets = p.members.size() * out.rows * CeilDiv(out.columns, kPacket<A>);
   const int width = ColumnsFor(packets, out.splits);
-  Launch(stream, AddSplits<A>, {CeilDiv(packets, width), kThreads, kThreads * sizeof(Packet<A>)}, p,
-         out, width);
+  Launch<AddSplits<A>>(stream, {CeilDiv(packets, width), kThreads, kThreads * sizeof(Packet<A>)}, p,
+                       out, width);
 }
 
 // The row of a thread that takes one packet of rows of kPackets, which lie kPitch packets apart.
@@ -156,25 +201,28 @@ JAX_OPS_DEVICE int RowOfPacket(int thread) {
                        : row / (2 * kApart) * (2 * kApart) + row % 2 * kApart + row / 2 % kApart;
 }
 
-// The shared memory that each warp of WriteTile needs, in elements.
+// The shared memory that each warp of VisitTile needs, in elements.
 template <int kAcross>
 constexpr int kStagingSize = 16 * (8 * kAcross + 8);
 
 // Passes a warp's sums through shared memory, so that whole rows go out together. Calls
-// write(row, column, group) for the whole tile.
-template <typename A, int kDown, int kAcross, typename Tile, typename Write>
-JAX_OPS_DEVICE void WriteTile(const Tile& tile, Write write) {
+// visit(row, column, group) for the whole tile. If that returns a group, it replaces those sums.
+template <typename A, int kDown, int kAcross, typename Tile, typename Visit>
+JAX_OPS_DEVICE void VisitTile(Tile& tile, Visit visit) {
+  constexpr bool kReplaces = !std::is_void_v<decltype(visit(0, 0, Packet<A>{}))>;
   constexpr int kPitch = kStagingSize<kAcross> / 16, kGroups = 8 * kAcross / kPacket<A>;
   A* staging = reinterpret_cast<A*>(SharedMemory()) + Warp() * kStagingSize<kAcross>;
+  const auto pair_at = [&](int n, int part) {
+    A* first = staging + Tile::Row(0, part) * kPitch + Tile::Column(n, part);
+    return reinterpret_cast<Packet<A, 2>*>(first);
+  };
   JAX_OPS_UNROLL
   for (int m = 0; m < kDown; ++m) {
     JAX_OPS_UNROLL
     for (int n = 0; n < kAcross; ++n) {
       JAX_OPS_UNROLL
       for (int part = 0; part < 4; part += 2) {
-        A* to = staging + Tile::Row(0, part) * kPitch + Tile::Column(n, part);
-        StoreShared(reinterpret_cast<Packet<A, 2>*>(to),
-                    {tile.sums[m][n][part], tile.sums[m][n][part + 1]});
+        StoreShared(pair_at(n, part), {tile.sums[m][n][part], tile.sums[m][n][part + 1]});
       }
     }
     SyncWarp();
@@ -182,10 +230,25 @@ JAX_OPS_DEVICE void WriteTile(const Tile& tile, Write write) {
     for (int item = Lane(); item < 16 * kGroups; item += kWarp) {
       const int row = RowOfPacket<kGroups, kPitch / kPacket<A>>(item);
       const int column = item % kGroups * kPacket<A>;
-      write(16 * m + row, column,
-            LoadShared(reinterpret_cast<Packet<A>*>(staging + row * kPitch + column)));
+      auto* group = reinterpret_cast<Packet<A>*>(staging + row * kPitch + column);
+      if constexpr (kReplaces) {
+        StoreShared(group, visit(16 * m + row, column, LoadShared(group)));
+      } else {
+        visit(16 * m + row, column, LoadShared(group));
+      }
     }
     SyncWarp();
+    if constexpr (kReplaces) {
+      JAX_OPS_UNROLL
+      for (int n = 0; n < kAcross; ++n) {
+        JAX_OPS_UNROLL
+        for (int part = 0; part < 4; part += 2) {
+          const Packet<A, 2> pair = LoadShared(pair_at(n, part));
+          tile.sums[m][n][part] = pair.at[0];
+          tile.sums[m][n][part + 1] = pair.at[1];
+        }
+      }
+    }
   }
 }
 

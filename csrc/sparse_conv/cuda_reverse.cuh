@@ -58,9 +58,9 @@ static ReversedTable Reverse(const Problem& p, Stream& stream) {
   int32_t* heads = stream.Scratch<int32_t>(lists * (p.x_rows + 1));
   const ReversedTable reversed = {heads, stream.Scratch<int32_t>(lists * p.y_rows),
                                   heads ? heads + lists * p.x_rows : nullptr};
-  Fill(stream, heads, 0xff, lists * (p.x_rows + 1));
-  Launch(stream, FindHeads, GridFor(lists * p.y_rows), p, reversed);
-  Launch(stream, LinkRepeats, GridFor(lists * kWarp), p, reversed);
+  Fill(stream, heads, -1, lists * (p.x_rows + 1));
+  Launch<FindHeads>(stream, GridFor(lists * p.y_rows), p, reversed);
+  Launch<LinkRepeats>(stream, GridFor(lists * kWarp), p, reversed);
   return reversed;
 }
 

@@ -33,8 +33,8 @@ struct Arithmetic {
 };
 
 // Calls body.template operator()<Arithmetic, kSide>() with a side of 32, 64 or 128 near `wanted`.
-// Products of half-precision values are exact on tensor cores. A narrower tile never needs more
-// scratch, which a rehearsal sizes before a card is known.
+// Half precision always takes the tensor cores, whose products of it are exact. A narrower tile
+// never needs more scratch, which a rehearsal sizes before a card is known.
 template <typename Body>
 void WithTile(const Stream& stream, DType operands, bool exact, int64_t wanted, Body&& body) {
   const auto with_side = [&]<typename Math>() {

@@ -7,6 +7,10 @@ namespace jax_ops::sparse_conv {
 namespace {
 
 constexpr int kListed = 1024;  // Rows of the table, listed at a time.
+// The most pairs that are summed before the sums are set aside. Half-precision features may have a
+// float32 gradient, and truncation then takes less than 1e-5 of it.
+constexpr int kLongestSum = 1024;
+static_assert(kListed <= kLongestSum);
 
 template <typename S>
 struct Plan {
@@ -50,20 +54,40 @@ class Block {
 
   JAX_OPS_DEVICE void Run() {
     const int64_t end = (split_ + 1) * p_.y_rows / plan_.out.splits;
+    int terms = 0;
+    bool has_aside = false;
     for (int64_t first = split_ * p_.y_rows / plan_.out.splits; first < end; first += kListed) {
-      AddPairs(ListPairs(first, end));
-    }
-    WriteTile<A, kWarpRows / 16, kWarpColumns / 8>(
-        tile_, [&](int row, int column, const Packet<A>& sums) {
-          row += top_ + WarpTop();
-          column += left_ + WarpLeft();
-          if (row < p_.x_channels && column < p_.y_channels) {
-            plan_.out.Write(p_, member_, split_, tap_ * p_.x_channels + row, column, sums);
-          }
+      const int count = ListPairs(first, end);
+      if (terms + count > kLongestSum) {
+        VisitSums([&](int64_t row, int column, const Packet<A>& sums) {
+          return plan_.out.SetAside(member_, split_, row, column, sums, has_aside);
         });
+        SyncBlock();  // The stages are filled next, and the sums went through them.
+        terms = 0;
+        has_aside = true;
+      }
+      AddPairs(count);
+      terms += count;
+    }
+    VisitSums([&](int64_t row, int column, Packet<A> sums) {
+      if (has_aside) Add(sums, plan_.out.Aside(member_, split_, row, column));
+      plan_.out.Write(p_, member_, split_, row, column, sums);
+    });
   }
 
  private:
+  // As VisitTile, by the rows and columns of the result, and only within it.
+  template <typename Visit>
+  JAX_OPS_DEVICE void VisitSums(Visit visit) {
+    VisitTile<A, kWarpRows / 16, kWarpColumns / 8>(
+        tile_, [&](int row, int column, const Packet<A>& sums) {
+          row += top_ + WarpTop();
+          column += left_ + WarpLeft();
+          if (row >= p_.x_channels || column >= p_.y_channels) return decltype(visit(0, 0, sums))();
+          return visit(tap_ * p_.x_channels + row, column, sums);
+        });
+  }
+
   static JAX_OPS_DEVICE int WarpTop() { return Warp() / 2 * kWarpRows; }
   static JAX_OPS_DEVICE int WarpLeft() { return Warp() % 2 * kWarpColumns; }
   static JAX_OPS_DEVICE Pair* Pairs() { return SharedAt<Pair>(kStagesBytes); }
@@ -168,14 +192,15 @@ void LaunchWeightGradient(const Problem& p, Stream& stream) {
   plan.across = CeilDiv(p.y_channels, kSide);
   const int64_t tiles = p.members.size() * p.taps * plan.down * plan.across;
   // Small tiles wait on their gathers, so more of them should share a multiprocessor.
-  const int64_t wanted = kMultiprocessors * (kSide == 128 ? 4 : 8);
+  const int64_t wanted = Multiprocessors() * (kSide == 128 ? 4 : 8);
   const int64_t splits = Greatest(Least(wanted / tiles, p.y_rows / 256), 1);
   plan.out = MakeOutput<Wide<S>>(p, p.weight, p.weight_dtype, p.taps * p.x_channels, p.y_channels,
                                  splits, stream);
-  Launch(stream, SumWeightGradient<Math, kSide>,
-         {tiles * splits, BlockShape<kSide>::kThreads, Block<Math, kSide>::kSharedBytes,
-          /*loops=*/false},
-         p, plan);
+  Launch<SumWeightGradient<Math, kSide>>(
+      stream,
+      {tiles * splits, BlockShape<kSide>::kThreads, Block<Math, kSide>::kSharedBytes,
+       /*loops=*/false},
+      p, plan);
   FinishSplits(p, plan.out, stream);
 }
 

@@ -150,6 +150,11 @@ bool PosesAsAmpere() {
   return !architecture || std::atoi(architecture) >= 80;
 }
 
+int Multiprocessors() {
+  const char* count = std::getenv("JAX_OPS_EMULATOR_MULTIPROCESSORS");
+  return count ? std::max(std::atoi(count), 1) : 2;
+}
+
 void RunGrid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel) {
   if (blocks < 1 || threads < 1 || threads > kMostThreads || threads % kLanes || shared_bytes < 0 ||
       shared_bytes > (PosesAsAmpere() ? kMostSharedBytes : kMostTuringBytes)) {

@@ -24,6 +24,14 @@ const Place& Here();
 // False under JAX_OPS_EMULATOR_SM=75, which takes away what a T4 lacks.
 bool PosesAsAmpere();
 
+// JAX_OPS_EMULATOR_MULTIPROCESSORS, or else 2: so few that small problems take grid-stride loops,
+// and only the smallest are split.
+int Multiprocessors();
+
+// Throws std::runtime_error unless LoadKernel has had this kernel. A card would load it now, and
+// might deadlock.
+void CheckLoaded(const void* entry);
+
 // Throws std::runtime_error if the launch exceeds a limit or a thread faults.
 void RunGrid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
 

@@ -17,6 +17,7 @@ enum Fault {
   kTooMuchSharedMemory,
   kSharedOverrun,
   kGlobalOverrun,
+  kUnlistedKernel,
 };
 
 // Reverses kThreads packets through shared memory.
@@ -37,19 +38,26 @@ __global__ void Reverse(const float* x, float* y, Fault fault) {
   WaitForCopies<0>();
 }
 
+// No Launch names it, so it is never loaded.
+__global__ void Unlisted(float* y) { y[ThreadIndex()] = 0; }
+
 void RunReverse(Call& call, Stream& stream) {
   const float* x = call.NextOperand("x").OfShape({kThreads, 4}).As<float>();
   float* y = call.NextResult("y").OfShape({kThreads, 4}).As<float>();
   const Fault fault = Fault(call.attributes().Int("choice"));
+  if (fault == kUnlistedKernel && !stream.is_rehearsal()) {
+    return LaunchKernel(stream.handle(), Unlisted, 1, kThreads, 0, y);
+  }
   const int shared_bytes = fault == kTooMuchSharedMemory ? 100 * 1024 : 16 * kThreads;
-  Launch(stream, Reverse, {1, kThreads, shared_bytes}, x, y, fault);
+  Launch<Reverse>(stream, {1, kThreads, shared_bytes}, x, y, fault);
 }
 
-// Each lane has a's four registers, and then b's two.
+// Each lane has a's four registers, then b's two, and then the value that its sums start from.
 template <typename S>
 __global__ void Multiply(const uint32_t* in, uint32_t* out) {
   const uint32_t* own = in + 8 * Lane();
-  float c[4] = {};
+  const float start = std::bit_cast<float>(own[6]);
+  float c[4] = {start, start, start, start};
   Mma<S>(c, {own[0], own[1], own[2], own[3]}, own[4], own[5]);
   StoreAligned(out + 4 * Lane(), c);
 }
@@ -67,9 +75,19 @@ __global__ void LoadRows(const uint32_t* in, uint32_t* out) {
 void RunInstruction(Call& call, Stream& stream) {
   const uint32_t* in = call.NextOperand("in").OfShape({kWarp, 8}).As<uint32_t>();
   uint32_t* out = call.NextResult("out").OfShape({kWarp, 4}).As<uint32_t>();
-  const std::vector<void (*)(const uint32_t*, uint32_t*)> kernels = {
-      &Multiply<Float16>, &Multiply<BFloat16>, &Multiply<float>, &LoadRows<false>, &LoadRows<true>};
-  Launch(stream, kernels.at(call.attributes().Int("choice")), {1, kWarp, 16 * kWarp}, in, out);
+  const Grid warp = {1, kWarp, 16 * kWarp};
+  switch (call.attributes().Int("choice")) {
+    case 0:
+      return Launch<Multiply<Float16>>(stream, warp, in, out);
+    case 1:
+      return Launch<Multiply<BFloat16>>(stream, warp, in, out);
+    case 2:
+      return Launch<Multiply<float>>(stream, warp, in, out);
+    case 3:
+      return Launch<LoadRows<false>>(stream, warp, in, out);
+    default:
+      return Launch<LoadRows<true>>(stream, warp, in, out);
+  }
 }
 
 // One warp stores words, and loads packets, that lie `stride` of them apart.
@@ -82,7 +100,7 @@ __global__ void Stride(int stride) {
 void RunBanks(Call& call, Stream& stream) {
   uint32_t* counts = call.NextResult("counts").OfShape({2}).As<uint32_t>();
   const int stride = call.attributes().Int("choice");
-  if (stride) Launch(stream, Stride, {1, kWarp, 16 * kWarp * stride}, stride);
+  if (stride) Launch<Stride>(stream, {1, kWarp, 16 * kWarp * stride}, stride);
   counts[0] = emulator::phases.exchange(0);
   counts[1] = emulator::extra_passes.exchange(0);
 }

@@ -1,6 +1,8 @@
 #include "tensor_cores.h"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "common/cpu/memory.h"
@@ -17,6 +19,31 @@ float Element(uint32_t bits, int index) {
   } else {
     return Widen(S{uint16_t(bits >> 16 * index)});
   }
+}
+
+float TowardsZero(double value) {
+  const float nearest = value;
+  const bool went_up = std::isfinite(nearest) && std::abs(nearest) > std::abs(value);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(nearest) - went_up);
+}
+
+// sum + left . right, as tensor cores are reported to add. The products are exact. Each term is cut
+// off two bits below the last place that the largest has as a float, and the total is truncated.
+template <int kDepth>
+float AddProducts(float sum, const float (&left)[kDepth], const float (&right)[kDepth]) {
+  double terms[kDepth], plain = sum, largest = std::abs(sum);
+  for (int k = 0; k < kDepth; ++k) {
+    terms[k] = double{left[k]} * right[k];
+    plain += terms[k];
+    largest = std::max(largest, std::abs(terms[k]));
+  }
+  if (largest == 0 || !std::isfinite(plain)) return plain;
+  constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
+  const double unit = std::bit_cast<double>(std::bit_cast<uint64_t>(largest) & kExponent) * 0x1p-25;
+  const double scale = 1 / unit;
+  int32_t units = int32_t(sum * scale);
+  for (double term : terms) units += int32_t(term * scale);
+  return TowardsZero(units * unit);
 }
 
 }  // namespace
@@ -85,9 +112,8 @@ void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     for (int lane = 0; lane < 32; ++lane) {
       for (int part = 0; part < 4; ++part) {
         const int row = lane / 4 + part / 2 * 8, column = lane % 4 * 2 + part % 2;
-        float sum = 0;
-        for (int k = 0; k < kDepth; ++k) sum += left[row][k] * right[column][k];
-        static_cast<Slot*>(slots[lane])->c[part] += sum;
+        float& sum = static_cast<Slot*>(slots[lane])->c[part];
+        sum = AddProducts(sum, left[row], right[column]);
       }
     }
   };

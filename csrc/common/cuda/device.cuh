@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "common/cuda/loading.h"
 #include "common/cuda/platform.cuh"
 #include "common/cuda/stream.h"
 #include "common/registry.h"
@@ -16,7 +17,7 @@ constexpr int kThreads = 256;  // In a block, unless a kernel says otherwise.
 // That fit on a multiprocessor. Unless told, ptxas spills registers to fit one more.
 constexpr int kLeastBlocks = 2;
 // Enough blocks of kThreads to fill the card.
-constexpr int64_t kFullGrid = 8 * kMultiprocessors;
+inline int64_t FullGrid() { return 8 * Multiprocessors(); }
 
 struct Grid {
   int64_t blocks;  // Most kernels loop over their work, so fewer may be launched.
@@ -25,23 +26,19 @@ struct Grid {
   bool loops = true;  // If not, every block is launched.
 };
 
-template <typename... Parameters, typename... Arguments>
-void Launch(Stream& stream, void (*kernel)(Parameters...), Grid grid, Arguments&&... arguments) {
+// The kernel is a template argument so that it can be listed, and loaded, before any call.
+template <auto kKernel, typename... Arguments>
+void Launch(Stream& stream, Grid grid, Arguments&&... arguments) {
   if (grid.blocks == 0) return;
-  if (stream.is_rehearsal()) return stream.NoteBlock({grid.threads, grid.shared_bytes});
-  const int64_t blocks = grid.loops ? std::min(grid.blocks, 4 * kFullGrid) : grid.blocks;
+  const int64_t blocks = grid.loops ? std::min(grid.blocks, 4 * FullGrid()) : grid.blocks;
+  if (stream.is_rehearsal()) return stream.NoteLaunch(blocks, {grid.threads, grid.shared_bytes});
   Require(blocks <= INT32_MAX, "on CUDA, there must be fewer than 2^31 tiles");
-  LaunchKernel(stream.handle(), kernel, int(blocks), grid.threads, grid.shared_bytes, arguments...);
+  LaunchKernel(stream.handle(), Listing<kKernel>::kernel, int(blocks), grid.threads,
+               grid.shared_bytes, arguments...);
 }
 
 // One thread for each item.
 inline Grid GridFor(int64_t items) { return {CeilDiv(items, kThreads)}; }
-
-// Sets every byte of `count` elements.
-template <typename T>
-void Fill(Stream& stream, T* data, int byte, int64_t count) {
-  if (!stream.is_rehearsal() && count) FillBytes(stream.handle(), data, byte, count * sizeof(T));
-}
 
 JAX_OPS_DEVICE int Lane() { return ThreadIndex() % kWarp; }
 JAX_OPS_DEVICE int Warp() { return ThreadIndex() / kWarp; }
@@ -53,6 +50,17 @@ JAX_OPS_DEVICE T* SharedAt(int byte) {
 JAX_OPS_DEVICE int CountEarlier(uint32_t lanes) { return CountBits(lanes & ((1u << Lane()) - 1)); }
 JAX_OPS_DEVICE int64_t GridThread() { return int64_t{BlockIndex()} * kThreads + ThreadIndex(); }
 JAX_OPS_DEVICE int64_t GridThreads() { return int64_t{GridSize()} * kThreads; }
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks) SetAll(T* data, T value, int64_t count) {
+  for (int64_t index = GridThread(); index < count; index += GridThreads()) data[index] = value;
+}
+
+// Not cudaMemsetAsync, since there is no way to have the driver's own kernels loaded beforehand.
+template <typename T>
+void Fill(Stream& stream, T* data, std::type_identity_t<T> value, int64_t count) {
+  Launch<SetAll<T>>(stream, GridFor(count), data, value, count);
+}
 
 template <typename T>
 JAX_OPS_SHARED constexpr T Least(T a, std::type_identity_t<T> b) {

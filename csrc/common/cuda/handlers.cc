@@ -1,5 +1,9 @@
 // The CUDA kernels as XLA FFI handlers. Each has one more result than its CPU namesake: scratch.
+#include <exception>
+#include <string>
+
 #include "common/cuda/context.h"
+#include "common/cuda/loading.h"
 
 namespace jax_ops {
 
@@ -21,6 +25,20 @@ std::vector<Target> Targets() {
                        run, {ffi::Traits::kCmdBufferCompatible})));
   }
   return targets;
+}
+
+Target LoadingStage() {
+  auto load = [] {
+    try {
+      LoadKernels();
+      return ffi::Error::Success();
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string("jax_ops: its kernels do not load on this card (") +
+                                  error.what() +
+                                  "). `python -m jax_ops` gives the cause and the remedy.");
+    }
+  };
+  return MakeTarget(kLoadingStageName, ffi::Ffi::Bind<kLoadingStage>().To(load));
 }
 
 }  // namespace jax_ops

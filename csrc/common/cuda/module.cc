@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "common/cuda/driver.h"
+#include "common/cuda/loading.h"
 #include "common/cuda/stream.h"
 #include "common/kernel_module.h"
 
@@ -73,11 +74,37 @@ std::pair<int, int> LargestBlock(const std::string& name, const Buffers& operand
   return {block.threads, block.shared_bytes};
 }
 
+// The number of blocks in each launch.
+std::vector<int64_t> Grids(const std::string& name, const Buffers& operands, const Buffers& results,
+                           nb::dict values) {
+  return Rehearse(name, operands, results, values).grids();
+}
+
+std::vector<std::string> LaunchableNames() {
+  std::vector<std::string> names;
+  for (const Launchable& kernel : Launchables()) names.push_back(kernel.mangled_name);
+  return names;
+}
+
+// Turns each handler into a dictionary of stages, as JAX takes them, that loads the kernels first.
+void AddLoadingStage(nb::dict handlers) {
+  static const Target loading = LoadingStage();
+  for (nb::handle name : handlers.keys()) {
+    nb::dict stages;
+    stages[loading.name] = nb::capsule(loading.handler);
+    stages["execute"] = nb::object(handlers[name]);
+    handlers[name] = stages;
+  }
+}
+
 }  // namespace
 }  // namespace jax_ops
 
 JAX_OPS_DEFINE_MODULE(module) {
   jax_ops::DefineHandlers(module);
+  jax_ops::AddLoadingStage(module.attr("handlers"));
+  module.def("launchable_names", jax_ops::LaunchableNames);
+  module.def("grids", jax_ops::Grids);
   module.def("scratch_bytes", jax_ops::ScratchBytes);
   module.def("largest_block", jax_ops::LargestBlock);
 #ifdef JAX_OPS_HAS_DRIVER

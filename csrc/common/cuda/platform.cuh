@@ -24,7 +24,7 @@
 namespace jax_ops {
 
 // Work is cut for this many, an H100's, on every card: scratch is sized before a card is known.
-constexpr int kMultiprocessors = 132;
+constexpr int Multiprocessors() { return 132; }
 
 inline void CheckCuda(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -35,32 +35,12 @@ template <typename... Parameters>
 void LaunchKernel(cudaStream_t stream, void (*kernel)(Parameters...), int blocks, int threads,
                   int shared_bytes, std::type_identity_t<Parameters>... arguments) {
   const void* entry = reinterpret_cast<const void*>(kernel);
-  // The limit belongs to the function, not to this launch, so it is always set to one value: the
-  // least that any card from sm_80 on allows. Code for sm_75 keeps within 48 KB.
-  constexpr int kMostSharedBytes = 99 * 1024;
-  if (shared_bytes > 48 * 1024) {
-    CheckCuda(
-        cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
-  }
   void* pointers[] = {&arguments...};
   CheckCuda(cudaLaunchKernel(entry, blocks, threads, pointers, shared_bytes, stream));
 }
 
-static __global__ void Idle() {}
-
-// Whether the current card runs code that was compiled for sm_80 or later.
-[[maybe_unused]] static bool CardHasAmpereCode() {
-  cudaFuncAttributes attributes;
-  CheckCuda(cudaFuncGetAttributes(&attributes, Idle));
-  return attributes.ptxVersion >= 80;
-}
-
-// The same, asked by a kernel.
+// Whether the running kernel was compiled for sm_80 or later.
 JAX_OPS_DEVICE constexpr bool IsAmpereCode() { return JAX_OPS_ARCHITECTURE >= 800; }
-
-inline void FillBytes(cudaStream_t stream, void* data, int value, int64_t bytes) {
-  CheckCuda(cudaMemsetAsync(data, value, bytes, stream));
-}
 
 JAX_OPS_DEVICE int ThreadIndex() {
   const int index = threadIdx.x;
@@ -121,6 +101,13 @@ JAX_OPS_DEVICE float FastReciprocal(float value) {
 JAX_OPS_DEVICE float FastExp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+}
+
+// Given plain C++, the compiler may widen a factor outside the loop, and then multiply in 64 bits.
+JAX_OPS_DEVICE int64_t WideProduct(int32_t a, int32_t b) {
+  int64_t product;
+  asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
 }
 
 // These two return their argument, and the whole warp must call them. The compiler cannot see
@@ -231,7 +218,8 @@ JAX_OPS_DEVICE uint32_t RoundToTf32(uint32_t bits) {
 }
 
 // c (16x8) += a (16 x 32 bytes) @ b (32 bytes x 8), as fragments. Floats are read as TF32.
-// sm_75 has only float16, at half this depth.
+// sm_75 has only float16, at half this depth. The products are exact, but the sum is truncated, so
+// its error grows with every step: see Output::SetAside in sparse_conv/cuda_operands.cuh.
 template <typename S>
 JAX_OPS_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define JAX_OPS_MMA(shape, type)                                                 \

@@ -114,7 +114,7 @@ static const Keyed* SortByKey(Keyed* items, int64_t size, uint32_t greatest, Str
   if (size == 0) return items;
   Pass pass;
   pass.size = size;
-  pass.warps = Least(CeilDiv(size, kDigits), 16 * kMultiprocessors);
+  pass.warps = Least(CeilDiv(size, kDigits), 16 * Multiprocessors());
   pass.span = RoundUp(CeilDiv(size, pass.warps), kWarp);
   pass.counts = stream.Scratch<int32_t>(kDigits * pass.warps);
   pass.totals = stream.Scratch<int32_t>(kDigits);
@@ -123,9 +123,9 @@ static const Keyed* SortByKey(Keyed* items, int64_t size, uint32_t greatest, Str
   for (pass.shift = 0; uint64_t{greatest} >> pass.shift; pass.shift += kDigitBits) {
     pass.from = items;
     pass.to = spare;
-    Launch(stream, CountDigits, by_spans, pass);
-    Launch(stream, AccumulateCounts, GridFor(kDigits * kWarp), pass);
-    Launch(stream, MoveItems, by_spans, pass);
+    Launch<CountDigits>(stream, by_spans, pass);
+    Launch<AccumulateCounts>(stream, GridFor(kDigits * kWarp), pass);
+    Launch<MoveItems>(stream, by_spans, pass);
     std::swap(items, spare);
   }
   return items;

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "common/call.h"
 
@@ -28,10 +29,13 @@ class Stream {
   CUstream_st* handle() const { return handle_; }
   int64_t scratch_used() const { return used_; }
 
-  // A rehearsal remembers the launch with the most shared memory, which the budgets are held to.
-  void NoteBlock(BlockSize block) {
+  // A rehearsal remembers each launch's number of blocks, for the tests, and the block with the
+  // most shared memory, which the budgets are held to.
+  void NoteLaunch(int64_t blocks, BlockSize block) {
+    grids_.push_back(blocks);
     if (block.shared_bytes >= largest_block_.shared_bytes) largest_block_ = block;
   }
+  const std::vector<int64_t>& grids() const { return grids_; }
   BlockSize largest_block() const { return largest_block_; }
 
   // Uninitialised device memory for the rest of the call. The sizes asked for must depend on shapes
@@ -49,6 +53,7 @@ class Stream {
   CUstream_st* handle_ = nullptr;
   std::byte* scratch_ = nullptr;
   int64_t capacity_ = -1, used_ = 0;
+  std::vector<int64_t> grids_;
   BlockSize largest_block_;
 };
 

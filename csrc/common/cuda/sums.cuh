@@ -51,7 +51,7 @@ JAX_OPS_DEVICE Packet<A, kCount> ColumnSum(Packet<A, kCount> sums, int width) {
 // The `width` for ColumnSum where there are `sums` of about `terms` terms each. Threads share a sum
 // only until the card is full, and two columns at least keep a row's loads to whole sectors.
 inline int ColumnsFor(int64_t sums, int64_t terms) {
-  const int64_t rows = Least(terms / 4, kFullGrid * kThreads / Greatest(sums, 1));
+  const int64_t rows = Least(terms / 4, FullGrid() * kThreads / Greatest(sums, 1));
   return kThreads / PowerOfTwo(rows, kThreads / 2);
 }
 

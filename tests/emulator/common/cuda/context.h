@@ -14,6 +14,10 @@ namespace jax_ops {
 
 struct StreamContext {};
 
+// On the CPU, XLA has no initialise stage. It runs this one when it builds or loads a program.
+constexpr auto kLoadingStage = ffi::ExecutionStage::kInstantiate;
+constexpr const char* kLoadingStageName = "instantiate";
+
 // Gives each buffer an allocation of exactly its size, for AddressSanitizer to guard, and poisons
 // the results.
 inline void OnDevice(Call& call, const std::function<void()>& body) {

@@ -18,22 +18,17 @@
 
 namespace jax_ops {
 
-// So few that small problems take grid-stride loops, and only the smallest are split.
-constexpr int kMultiprocessors = 2;
+using emulator::Multiprocessors;
 
 template <typename... Parameters>
 void LaunchKernel(CUstream_st*, void (*kernel)(Parameters...), int blocks, int threads,
                   int shared_bytes, std::type_identity_t<Parameters>... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "too many bytes of parameters");
+  emulator::CheckLoaded(reinterpret_cast<const void*>(kernel));
   emulator::RunGrid(blocks, threads, shared_bytes, [&] { kernel(arguments...); });
 }
 
-inline bool CardHasAmpereCode() { return emulator::PosesAsAmpere(); }
 inline bool IsAmpereCode() { return emulator::Here().is_ampere; }
-
-inline void FillBytes(CUstream_st*, void* data, int value, int64_t bytes) {
-  std::memset(data, value, bytes);
-}
 
 inline int ThreadIndex() { return emulator::Here().thread; }
 inline int BlockIndex() { return emulator::Here().block; }
@@ -108,6 +103,8 @@ inline float Roughened(float value) {
 }
 inline float FastReciprocal(float value) { return Roughened(1 / value); }
 inline float FastExp2(float value) { return Roughened(std::exp2(value)); }
+
+inline int64_t WideProduct(int32_t a, int32_t b) { return int64_t{a} * b; }
 
 template <typename T>
 T Uniform(T value) {
