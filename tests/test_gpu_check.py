@@ -1,5 +1,6 @@
 """The check for a GPU host: its jobs, its deadline and its reports."""
 
+import argparse
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from benchmarks import suites
 from jax_ops._ffi import cards
-from support import ROOT
+from support import ROOT, run_function
 from tools import gpu_check
 from tools.job_runner import Job, Run, Stage
 
@@ -76,7 +77,9 @@ Run("", stages, out, out / "logs", out).execute(time.monotonic() + 60)
     assert "\nso far\n" in (tmp_path / "summary.txt").read_text()
 
 
-def test_chosen_stages_go_by_worth_after_a_build_for_the_card(tmp_path, monkeypatch):
+@pytest.fixture
+def planned(tmp_path, monkeypatch):
+    """Gives the run that some arguments would start, on a host with a T4."""
     runs, smi = [], tmp_path / "nvidia-smi"
     smi.write_text("#!/bin/sh\necho 'Tesla T4, 7.5, 15360'")
     smi.chmod(0o755)
@@ -84,14 +87,73 @@ def test_chosen_stages_go_by_worth_after_a_build_for_the_card(tmp_path, monkeypa
     for name in ("LOGS", "WHEELS"):
         monkeypatch.setattr(gpu_check, name, tmp_path / name)
     monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(Run, "execute", lambda run, _: not runs.append(run))
-    arguments = ["--out", str(tmp_path), "--stages", "memcheck", "large", "--ops", "lsq"]
-    assert gpu_check.main(arguments) == 0
-    build, large, memcheck = runs[0].stages
-    assert runs[0].heading == "Tesla T4, built for sm_75"
+    monkeypatch.setattr(Run, "execute", lambda run, deadline: not runs.append((run, deadline)))
+
+    def plan(*arguments):
+        assert gpu_check.main(["--out", str(tmp_path), *arguments]) == 0
+        run, deadline = runs.pop()
+        assert deadline < time.monotonic() + 9 * 60
+        return run
+
+    return plan
+
+
+def test_chosen_stages_go_by_worth_after_a_build_for_the_card(planned):
+    run = planned("--stages", "large", "memcheck", "--ops", "lsq")
+    build, memcheck, large = run.stages
+    assert run.heading == "Tesla T4, built for sm_75"
     assert "-DJAX_OPS_CUDA_ARCHITECTURES=75-real" in build.jobs[0].command
-    assert (large.name, large.workers, memcheck.name) == ("large", 1, "memcheck")
+    assert (memcheck.name, large.name, large.workers) == ("memcheck", "large", 1)
     assert [job.name for job in large.jobs] == ["lsq"]
+
+
+def test_values_graphs_and_memcheck_come_before_speed_and_the_rest_in_a_second_call(planned):
+    first, second = planned(), planned("--rest")
+    names, later = ([stage.name for stage in run.stages] for run in (first, second))
+    assert names[:5] == ["build", "self-check", "values", "graphs", "memcheck"]
+    assert names[-1] == "benchmark" and later[0] == "build"
+    assert sorted(names + later[1:]) == sorted(gpu_check.STAGES)
+    assert first.out != second.out  # The second keeps the first one's results.
+
+
+class Collection:
+    """A plug-in that keeps the collected tests, and asks pytest which of them a command takes."""
+
+    def pytest_collection_finish(self, session):
+        self.session, self.items = session, list(session.items)
+
+    def taken_by(self, arguments):
+        parser, config = argparse.ArgumentParser(), self.session.config
+        parser.add_argument("-m")
+        parser.add_argument("-k")
+        options, others = parser.parse_known_args(arguments)
+        config.option.markexpr, config.option.keyword = options.m, options.k
+        items = [item for item in self.items if item.nodeid.partition("::")[0] in others]
+        config.hook.pytest_collection_modifyitems(session=self.session, config=config, items=items)
+        return set(items)
+
+    def marked(self, marker):
+        return {item for item in self.items if item.get_closest_marker(marker)}
+
+
+def check_selections():
+    names = *gpu_check.OPS, "ordered_sum", "prroi_pyramid", "refusal"
+    files, tests = [f"tests/test_{name}.py" for name in names], Collection()
+    options = "--collect-only", "-qq", "--assert=plain", "-m", ""
+    assert pytest.main([*files, *options], plugins=[tests]) == 0
+    huge, large, taken = tests.marked("huge"), tests.marked("large"), {}
+    for name, make in gpu_check.STAGES.items():
+        commands = [job.command for job in make(HOST, gpu_check.OPS).jobs]
+        selections = [tests.taken_by(command) for command in commands if "pytest" in command]
+        assert all(selections), name  # pytest fails when it has nothing to run.
+        taken[name] = set().union(*selections)
+    assert huge and set().union(*taken.values()) == set(tests.items) - huge
+    # Only that stage's workers have the memory for the large ones.
+    assert [name for name in taken if taken[name] & large] == ["large"]
+
+
+def test_the_jobs_take_every_test_of_a_kernel_but_the_huge_ones():
+    run_function(check_selections, JAX_OPS_EXHAUSTIVE="1")
 
 
 def test_the_build_fails_if_the_card_would_get_plain_jax(monkeypatch):

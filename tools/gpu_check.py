@@ -1,4 +1,7 @@
-"""Builds for this machine's GPU, and tests and times the kernels on it, without a network."""
+"""Builds for this machine's GPU, and tests and times the kernels on it, without a network.
+
+It takes two calls, each of under ten minutes: the second has `--rest`.
+"""
 
 import argparse
 import dataclasses
@@ -24,8 +27,12 @@ OPS = sorted(
     for path in ROOT.glob("tests/test_*.py")
     if "(Contract):" in path.read_text()
 )
+# Test files of kernels that have no contract of their own, by the op that they go with.
+COMPANIONS = {"prroi": ["prroi_pyramid"], "sparse_conv": ["ordered_sum"]}
 # The twin never reaches a kernel, and compiling it would take most of the time.
 KERNELS_ONLY = "not xla and not on_the_twin"
+# XLA would otherwise capture only longer programs in CUDA graphs.
+_EVERY_GRAPH = "--xla_gpu_graph_min_graph_size=1"
 _REFUSE_PLAIN_JAX = "import sys; from jax_ops._ffi import cards; sys.exit(cards.obstacle())"
 
 
@@ -55,9 +62,12 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def _pytest(op: str, *selection: str) -> list[str]:
+def _pytest(op: str, markers: str = "not large", names: str = "") -> list[str]:
+    """A `-m` replaces the one in pyproject.toml, and no worker has the 14 GB of a huge test."""
     options = "-v", "--tb=short", "-p", "no:cacheprovider", "-W", "default"
-    return [sys.executable, "-m", "pytest", *options, f"tests/test_{op}.py", *selection]
+    files = (f"tests/test_{name}.py" for name in (op, *COMPANIONS.get(op, ())))
+    selection = "-m", f"({markers}) and not huge", "-k", names
+    return [sys.executable, "-m", "pytest", *options, *files, *selection]
 
 
 def _build(host: Host, _: Sequence[str]) -> Stage:
@@ -80,9 +90,30 @@ def _self_check(host: Host, _: Sequence[str]) -> Stage:
     return Stage("self-check", jobs, share=2, quoted=True)
 
 
+def _values(host: Host, ops: Sequence[str]) -> Stage:
+    # Two jobs for each op, so that the op with the most tests does not leave cores idle.
+    halves = {"edges": "on_the_kernel", "cases": "not on_the_kernel"}
+    jobs = [
+        host.job(
+            f"{op}-{half}", _pytest(op, "numerics and not large", f"{KERNELS_ONLY} and {names}")
+        )
+        for half, names in halves.items()
+        for op in ops
+    ]
+    return Stage("values", jobs, host.workers(3), share=6)
+
+
+def _graphs(host: Host, ops: Sequence[str]) -> Stage:
+    jobs = [host.job(op, _pytest(op, names="runs_again"), _EVERY_GRAPH) for op in ops]
+    # An error must come out of a compiled program, whatever is captured around it.
+    jobs.append(host.job("refusal", _pytest("refusal")))
+    jobs.append(host.job("refusal-among-graphs", _pytest("refusal"), _EVERY_GRAPH))
+    return Stage("graphs", jobs, host.workers(3), share=2)
+
+
 def _large(host: Host, ops: Sequence[str]) -> Stage:
-    jobs = [host.job(op, _pytest(op, "-m", "large")) for op in ops]
-    return Stage("large", jobs, host.workers(8), share=3)
+    jobs = [host.job(op, _pytest(op, "large")) for op in ops]
+    return Stage("large", jobs, host.workers(8), share=4)
 
 
 def _benchmark(title: str, *roles: str) -> Callable[[Host, Sequence[str]], Stage]:
@@ -107,23 +138,22 @@ def _benchmark(title: str, *roles: str) -> Callable[[Host, Sequence[str]], Stage
 
 
 def _contract(host: Host, ops: Sequence[str]) -> Stage:
-    kinds = {
-        "values": (["-m", "numerics and not large", "-k", KERNELS_ONLY], ""),
-        "others": (["-m", "not numerics and not large", "-k", KERNELS_ONLY], ""),
-        # XLA would otherwise capture only longer programs in CUDA graphs.
-        "graphs": (["-k", "runs_again"], "--xla_gpu_graph_min_graph_size=1"),
-        # XLA's own float32 division is approximate, which moves LSQ's near-ties.
-        "twin": (
-            ["-k", f"not ({KERNELS_ONLY})"],
-            "--xla_backend_extra_options=-nvptx-prec-divf32=2",
-        ),
-    }
+    halves = {"transformations": "transformation", "others": "not transformation"}
     jobs = [
-        host.job(f"{op}-{kind}", _pytest(op, *selection), flags)
-        for kind, (selection, flags) in kinds.items()
+        host.job(
+            f"{op}-{half}", _pytest(op, f"{markers} and not numerics and not large", KERNELS_ONLY)
+        )
+        for half, markers in halves.items()
         for op in ops
     ]
-    return Stage("contract", jobs, host.workers(3), share=4)
+    return Stage("contract", jobs, host.workers(3), share=8)
+
+
+def _twins(host: Host, ops: Sequence[str]) -> Stage:
+    # XLA's own float32 division is approximate, which moves LSQ's near-ties.
+    flags = "--xla_backend_extra_options=-nvptx-prec-divf32=2"
+    jobs = [host.job(op, _pytest(op, names=f"not ({KERNELS_ONLY})"), flags) for op in ops]
+    return Stage("twins", jobs, host.workers(3), share=4)
 
 
 def _sanitizer(tool: str) -> Callable[[Host, Sequence[str]], Stage]:
@@ -138,26 +168,31 @@ def _sanitizer(tool: str) -> Callable[[Host, Sequence[str]], Stage]:
         start = command + ["--require-cuda-init=no"] * host.rehearsal
         # A pool of memory would hide an overrun between its buffers.
         jobs = [
-            host.job(op, start + _pytest(op, "-k", small), XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+            host.job(op, start + _pytest(op, names=small), XLA_PYTHON_CLIENT_ALLOCATOR="platform")
             for op in ops
         ]
-        return Stage(tool, jobs, host.workers(3), share=1)
+        return Stage(tool, jobs, host.workers(3), share=3)
 
     return stage
 
 
-# By worth, since the last ones get only the time that is left.
-STAGES = {
-    "build": _build,
+# Each call's stages go by worth, since the last ones get only the time that is left.
+FIRST_CALL = {
     "self-check": _self_check,
+    "values": _values,
+    "graphs": _graphs,
+    "memcheck": _sanitizer("memcheck"),
     "large": _large,
     "benchmark": _benchmark("benchmark", "twin", "plain", "floor"),
+}
+SECOND_CALL = {
+    "contract": _contract,
+    "racecheck": _sanitizer("racecheck"),
     # Apart, since one slow compilation keeps all the jobs of its stage from being timed.
     "peers": _benchmark("peers", "peer", "compiled"),
-    "contract": _contract,
-    "memcheck": _sanitizer("memcheck"),
-    "racecheck": _sanitizer("racecheck"),
+    "twins": _twins,
 }
+STAGES = {"build": _build, **FIRST_CALL, **SECOND_CALL}
 
 
 def _find_host() -> Host | None:
@@ -176,7 +211,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
     add = parser.add_argument
     add("--out", type=pathlib.Path, required=True, help="the folder for results")
-    add("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="`build` always runs")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--rest", action="store_true", help="the second call's stages, with results in OUT/rest")
+    choice("--stages", nargs="+", choices=STAGES, help="only these; `build` always runs")
     add("--ops", nargs="+", choices=OPS, default=OPS)
     add("--seconds", type=float, default=SECONDS, help=f"for all stages (default: {SECONDS})")
     add(
@@ -195,18 +232,21 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("nvidia-smi finds no GPU. To try the check without one, pass --rehearse 90")
     shutil.rmtree(LOGS, ignore_errors=True)
     LOGS.mkdir(parents=True)
-    options.out.mkdir(parents=True, exist_ok=True)
+    out = options.out / "rest" if options.rest else options.out
+    out.mkdir(parents=True, exist_ok=True)
     for wheel in WHEELS.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(BUILD / "site")
     # A build that is up to date takes a few seconds, and a stale one would test the wrong code.
-    chosen = {"build", *options.stages}
+    chosen = {"build", *(options.stages or (SECOND_CALL if options.rest else FIRST_CALL))}
     stages = [make(host, options.ops) for name, make in STAGES.items() if name in chosen]
-    run = Run(f"{host.card}, built for sm_{host.architecture}", stages, ROOT, LOGS, options.out)
+    run = Run(f"{host.card}, built for sm_{host.architecture}", stages, ROOT, LOGS, out)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the jobs are stopped too.
     passed = run.execute(started + options.seconds)
     verdict = "All passed" if passed else "Something FAILED or did not finish"
-    print(f"{verdict}, in {time.monotonic() - started:.0f} s. See {options.out / 'summary.txt'}.")
+    print(f"{verdict}, in {time.monotonic() - started:.0f} s. See {out / 'summary.txt'}.")
+    if not options.rest and not options.stages:
+        print(f'Run it again with ARGS="--rest" for {", ".join(SECOND_CALL)}.')
     return int(not passed)
 
 

@@ -135,4 +135,4 @@ def _passed(stage: Stage) -> bool:
 
 
 def _line(stage: Stage, job: Job) -> str:
-    return f"{stage.name:<11}{job.name:<28}{job.seconds:4.0f} s  {job.verdict}"
+    return f"{stage.name:<11}{job.name:<32}{job.seconds:4.0f} s  {job.verdict}"
