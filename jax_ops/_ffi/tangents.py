@@ -17,15 +17,18 @@ from jax_ops._unpromised import Primitive, ShapedArray, ad, batching, mlir
 # Takes the saved arrays and a cotangent for each result, and gives one for each tangent.
 PullBack = Callable[[Sequence[Any], Sequence[Any]], list[jax.Array]]
 
+# Type checkers cannot read JAX's type of a tree's structure.
+_flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree.flatten
+
 
 def tangent_of(y: Any, backward: Callable[..., Any], saved: Any, tangents: Any) -> Any:
     """The tangent of `y`, by the linear map whose transpose is `backward(saved, dy)`.
 
     All are pytrees. Integer results, and tangents that are symbolic zeros, stay out of the map.
     """
-    results, result_tree = jax.tree.flatten(y)
-    saved_arrays, saved_tree = jax.tree.flatten(saved)
-    tangents, argument_tree = jax.tree.flatten(tangents)
+    results, result_tree = _flatten(y)
+    saved_arrays, saved_tree = _flatten(saved)
+    tangents, argument_tree = _flatten(tangents)
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
     floats = [i for i, result in enumerate(results) if jnp.issubdtype(result.dtype, jnp.inexact)]
     # JAX keeps `pull_back` after this trace has ended, so it must hold no array.
