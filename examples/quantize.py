@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from tqdm import trange
 
 from examples import command
-from jax_ops.nnx import Dropout, export_quantized, quantize_model
+from jax_ops.nnx import Dropout, calibrate, export_quantized, quantize_model
 
 Digits = tuple[np.ndarray, np.ndarray]
 Exported = dict[str, dict[str, np.ndarray]]
@@ -94,7 +94,7 @@ def main() -> None:
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for bits in options.bits:
         quantized = quantize_model(model, weight_bits=bits, input_bits=bits)
-        nnx.jit(Network.__call__)(quantized, training[0])  # In training mode, this sets the steps.
+        calibrate(quantized, [training[0]])
         rounded = accuracy(predict(quantized, held_out))
         train(quantized, training, options.steps, 1e-3, f"{bits} bits")
         layers = export_quantized(quantized)

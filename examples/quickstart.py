@@ -35,7 +35,7 @@ found = descend(lambda at: mismatch(jax_ops.prroi_pool(right, at, 4), patch), bo
 print(f"  it moved {jnp.mean((box - found)[0, ::2]):.0f} pixels to the left")
 
 print("LSQ: learn the step that best stores each colour channel in 3 bits")
-first = jax_ops.lsq_init(left, qmin=0, qmax=7, axis=-1)
+first = jax_ops.lsq_init(left, qmin=0, qmax=7, axis=-1, method="lsq")  # The paper's rough start.
 step = descend(
     lambda s: mismatch(jax_ops.lsq(left, s, qmin=0, qmax=7, axis=-1), left), first, 1, 50
 )

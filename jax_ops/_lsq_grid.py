@@ -14,6 +14,8 @@ from jax_ops._checks import Checks, wide_dtype
 
 Method = Literal["lsq", "minmax", "mse"]
 METHODS = get_args(Method)
+Init = Literal["auto", "lsq", "minmax", "mse"]
+INITS = get_args(Init)
 # The step of an array of zeros.
 LEAST_STEP = 1e-8
 
@@ -31,9 +33,11 @@ def lsq_init(
     qmax: int,
     axis: int | None = None,
     block_size: int | None = None,
-    method: Method = "lsq",
+    method: Init = "auto",
 ) -> jax.Array:
     """A first step size for `x`, with a zero point of 0. It is at least 1e-8.
+
+    Values that are not finite do not count.
 
     Args:
         x: A floating-point array.
@@ -42,8 +46,8 @@ def lsq_init(
         axis: For a step at each index along it. None gives one step.
         block_size: For a step in each block of so many elements along `axis`, as in `lsq`.
         method: "lsq" is the paper's `2 * mean(|x|) / sqrt(qmax)`. "minmax" is the least step that
-            clips nothing, and "mse" searches for the least squared error. These two pass over
-            values that are not finite.
+            clips nothing, and "mse" searches for the least squared error. "auto" is "mse" for
+            up to 7 bits, and "minmax" for more.
 
     Returns:
         Float32, in the shape that `lsq` takes with the same `axis` and `block_size`.
@@ -58,9 +62,11 @@ def lsq_init(
     qmin, qmax = parse_range(check, qmin, qmax)
     check.integer("qmax", qmax, 1)
     sharing = Sharing.parse(check, x.shape, axis, block_size)
-    if check.choice("method", method, METHODS) == "lsq":
+    codes = Codes(qmin, qmax)
+    chosen = codes.method_for(check.choice("method", method, INITS))
+    if chosen == "lsq":
         return papers_step(x, sharing, qmax)
-    return fit(x, sharing, Codes(qmin, qmax), method).step
+    return fit(x, sharing, codes, chosen).step
 
 
 def parse_range(check: Checks, qmin: Any, qmax: Any) -> tuple[int, int]:
@@ -162,6 +168,16 @@ class Codes:
     qmax: int
     free_zero_point: bool = False
 
+    def method_for(self, init: Init) -> Method:
+        """From 8 bits on, weights lose more by clipping than they gain.
+
+        Inputs, which have a zero point, have longer tails, and gain at 8 bits too.
+        """
+        if init != "auto":
+            return init
+        bits = (self.qmax - self.qmin).bit_length()
+        return "mse" if bits <= (8 if self.free_zero_point else 7) else "minmax"
+
     def covering(self, low: jax.Array, high: jax.Array, share: ArrayLike = 1.0) -> Grid:
         """The finest grid for values from `low` <= 0 to `high` >= 0, or for a share of them."""
         if not self.free_zero_point:
@@ -204,12 +220,11 @@ class Codes:
 
 
 def papers_step(x: jax.Array, sharing: Sharing, qmax: int) -> jax.Array:
-    count: Any = max(math.prod(sharing.grouped_shape[axis] for axis in sharing.shared_axes), 1)
-    wide = wide_dtype(x.dtype)
-    if sharing.has_short_block:
-        count = sharing.group(jnp.ones(x.shape, wide)).sum(sharing.shared_axes, keepdims=True)
+    is_finite, wide = jnp.isfinite(x), wide_dtype(x.dtype)
+    count = sharing.group(is_finite.astype(wide)).sum(sharing.shared_axes, keepdims=True)
+    sizes = sharing.group(jnp.where(is_finite, jnp.abs(x), 0)).astype(wide)
     # Scaled before the sum, which could overflow.
-    terms = jnp.abs(sharing.group(x)).astype(wide) * (2 / (count * math.sqrt(qmax)))
+    terms = sizes * (2 / (jnp.maximum(count, 1) * math.sqrt(qmax)))
     return jnp.maximum(terms.sum(sharing.shared_axes), LEAST_STEP).astype(jnp.float32)
 
 

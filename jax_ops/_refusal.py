@@ -6,7 +6,7 @@ out export and the compilation cache.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._ffi import backends
+from jax_ops._ffi.collective_order import among_collectives
 from jax_ops._unpromised import Primitive, ShapedArray, Tracer, batching, mlir, varying_axes
 
 Arrays = TypeVar("Arrays")
@@ -31,7 +32,7 @@ def refuse_if(
     """
     if all(map(is_known, faults.values())):
         for message, flags in faults.items():
-            if np.any(flags):
+            if np.asarray(flags).any():
                 raise error(message)
         return guarded
     found = _on_every_device(jnp.stack([jnp.any(flags) for flags in faults.values()]))
@@ -65,9 +66,10 @@ def _spoilt(dtype: np.dtype) -> np.ndarray:
 
 def _pass_or_raise(found: jax.Array, messages: Sequence[str]) -> jax.Array:
     def fail(message: str, found: jax.Array) -> jax.Array:
-        return _fail_p.bind(found, message=message)
+        return among_collectives(_fail_p.bind(found, message=message))
 
-    branches = [lambda found: ~found.any(), *(functools.partial(fail, text) for text in messages)]
+    branches: list[Callable[..., jax.Array]] = [lambda found: ~found.any()]
+    branches += (functools.partial(fail, message) for message in messages)
     return jax.lax.switch(jnp.where(found.any(), found.argmax() + 1, 0), branches, found)
 
 

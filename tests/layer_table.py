@@ -46,8 +46,11 @@ def under(prefix, variables):
     return {path.removeprefix(prefix): v for path, v in variables.items() if prefix in path}
 
 
-def quantized(v, x, qmin, qmax, axis=None, count=None):
-    step = jnp.abs(v["initial_scale"] + v["scale"])
+def quantized(v, x, qmin, qmax, axis=None, count=None, is_kernel=False):
+    step = v["initial_scale"] * jnp.exp(8 * v["log_scale"])
+    if is_kernel:
+        growth = v["log_scale"] - jax.lax.stop_gradient(jnp.minimum(v["log_scale"], 0))
+        step += jnp.maximum(1 / qmax - 8 * v["initial_scale"], 0) * growth
     zero = v.get("initial_zero_point", 0) + v.get("zero_point", 0.0)
     zero += jax.lax.stop_gradient(jnp.round(zero) - zero)
     grad_scale = ((count or x.size // step.size) * qmax) ** -0.5
@@ -56,7 +59,7 @@ def quantized(v, x, qmin, qmax, axis=None, count=None):
 
 def quantized_product(product, count, v, x):
     x = quantized(under("input_quantizer/", v), x, 0, 31, count=count)
-    kernel = quantized(under("weight_quantizer/", v), v["kernel"], -8, 7, axis=-1)
+    kernel = quantized(under("weight_quantizer/", v), v["kernel"], -8, 7, axis=-1, is_kernel=True)
     return product(x, kernel) + v["bias"]
 
 
@@ -82,9 +85,11 @@ CLOUD_GROUPS = [
 ]
 QUANTIZERS = {
     "bias": (6,),
-    "weight_quantizer/scale": (6,),
+    "weight_quantizer/log_scale": (6,),
+    "weight_quantizer/fitted": (6,),
     "weight_quantizer/initial_scale": (6,),
-    "input_quantizer/scale": (),
+    "input_quantizer/log_scale": (),
+    "input_quantizer/fitted": (),
     "input_quantizer/zero_point": (),
     "input_quantizer/initial_scale": (),
     "input_quantizer/initial_zero_point": (),
@@ -98,7 +103,8 @@ LAYERS = [
     ),
     Layer(
         "LSQ", (3,), (3,), {"axis": -1},
-        lambda v, x: quantized(v, x, -4, 3, axis=-1), {"scale": (8,), "initial_scale": (8,)},
+        lambda v, x: quantized(v, x, -4, 3, axis=-1),
+        dict.fromkeys(["log_scale", "initial_scale", "fitted"], (8,)),
         nnx_options={"num_features": 8},
     ),
     Layer(

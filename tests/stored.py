@@ -22,6 +22,7 @@ import jax_ops.linen
 import jax_ops.nnx
 import scratch_sizes
 from jax_ops import _batch_norm, octree
+from jax_ops._refusal import refuse_if
 
 CLOUDS = [np.sin(np.arange(3.0 * count) ** 2).reshape(count, 3) ** 3 for count in (14, 6)]
 TREE = jax_ops.build_octree(CLOUDS, 3, 1)
@@ -159,6 +160,7 @@ def programs():
             rows(2, 2),
             QUERIES,
         ),
+        "refusal": (lambda x: 2 * refuse_if({"x is too large": x > 9}, x), values(8, 3)),
         "max_pool": four_of(lambda x: octree.max_pool(x, TREE, 3, nonempty=True), rows(3, 2, True)),
     }
 
@@ -227,7 +229,11 @@ def nnx_layers():
         "quantize_model": (quantised_model, IMAGES),
         "OctreeConv": (make(ours.OctreeConv, 4, 3, use_bias=True), *ON_TREE),
         "OctreeDeconv": (make(ours.OctreeDeconv, 4, 6, groups=2), *ON_TREE),
-        "OctreeBatchNorm": (make(ours.OctreeBatchNorm, 4), rows(3, 4), TREE.children(3) >= 0),
+        "OctreeBatchNorm": (
+            make(ours.OctreeBatchNorm, 4, momentum=0.99),
+            rows(3, 4),
+            TREE.children(3) >= 0,
+        ),
         "OctreeGroupNorm": (make(ours.OctreeGroupNorm, 4, 2), *ON_TREE),
         "OctreeResNet": (make(ours.OctreeResNet, 4, 3, 1, 2), *ON_TREE),
         "OctreeUNet": (make(ours.OctreeUNet, 4, 3, **SMALL_UNET), *ON_TREE, QUERIES),

@@ -40,7 +40,10 @@ def test_it_sees_float_activations_in_every_call_and_changes_nothing_else(call, 
     nnx.update(plain, nnx.state(model, nnx.Any(*(nnx.PathContains(n) for n in ("kernel", "bias")))))
     others = lambda: jax.tree.leaves((model.norm, model.dropout.rngs.count, model.first.kernel))  # noqa: E731
     before = [np.array(leaf) for leaf in others()]
-    calibrate(model, iter(batches), call=call, method="minmax")
+    with pytest.raises(ValueError, match=r"^calibrate: overwrite must be True .*'first.input_q"):
+        calibrate(model, batches)
+    calibrate(model, iter(batches), call=call, method="minmax", overwrite=True)
+    calibrate(model, batches[::-1], call=call, method="minmax")  # Now nothing is learned.
     hidden = plain.first(x := np.concatenate(batches))
     assert grid_of(model.first.input_quantizer) == minmax_grid(x)
     assert grid_of(model.shared.input_quantizer) == minmax_grid(
@@ -86,6 +89,68 @@ def test_a_layer_that_is_shared_inside_jaxs_own_transformations(rng):
     layer, x = LSQ(8, signed=False, learn_zero_point=True, init="minmax"), normal(rng, (3, 2, 5))
     calibrate(layer, [x], call=lambda layer, x: jax.lax.map(jax.vmap(lambda row: layer(row)), x))
     assert grid_of(layer) == minmax_grid(x)
+
+
+def test_it_observes_in_evaluation_and_leaves_the_mode_alone(rng):
+    rngs, x = nnx.Rngs(0), 5 + normal(rng, (8, 4))
+    noisy = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    model = nnx.Sequential(*noisy, nnx.Linear(4, 4, rngs=rngs))
+    model = quantize_model(model, weight_bits=8, input_bits=8, init="minmax")
+    calibrate(model, np.split(x, 2))
+    norm, dropout, linear = model.layers
+    assert grid_of(linear.input_quantizer) == minmax_grid(x)
+    assert not (norm.use_running_average or dropout.deterministic)
+    assert linear.input_quantizer.deterministic is False
+
+
+class Amplified(nnx.Module):
+    """A wrapper of a user's, which leaves the stored kernel as it is."""
+
+    def __init__(self, layer, rngs=None):
+        self.layer = layer
+
+    def __call__(self, x):
+        copy = nnx.clone(self.layer)
+        copy.kernel[...] *= 30
+        return copy(x)
+
+
+@pytest.mark.parametrize("wrapper", [nnx.WeightNorm, nnx.SpectralNorm, Amplified])
+@pytest.mark.parametrize("call", [None, nnx.jit(lambda model, x: model(x))], ids=["eager", "jit"])
+def test_a_kernel_is_fitted_as_its_wrapper_rewrites_it(wrapper, call, rng):
+    rngs, x = nnx.Rngs(0), normal(rng, (9, 16))
+    small = nnx.Linear(16, 8, kernel_init=nnx.initializers.normal(0.02), rngs=rngs)
+    (model := wrapper(small, rngs=rngs)).eval()
+    quantized = quantize_model(model, weight_bits=8, input_bits=8)
+    calibrate(quantized, [x], call=call)
+    assert_equal(jax.tree.leaves(nnx.state(quantized, nnx.PathContains("kernel"))), [small.kernel])
+    expected = model(x)
+    if wrapper is not Amplified:
+        (own,) = export_quantized(quantized).values()
+        assert_close(x @ (own["codes"] * own["step"]), expected, 0.02)
+    assert_close(quantized(x), expected, 0.02)
+
+
+def test_only_the_rewritten_members_of_a_stack_get_other_steps(rng):
+    make = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))
+    stack = quantize_model(make(jax.random.split(jax.random.key(0), 2)), weight_bits=8)
+    calibrate(stack, [])
+    plain, gains = stack.weight_quantizer.step, np.float32([1, 4])
+
+    def member(layer, gain):
+        layer.kernel[...] *= gain
+        return layer(jnp.ones(4))
+
+    calibrate(stack, [gains], call=nnx.vmap(member))
+    assert_close(stack.weight_quantizer.step, plain * gains[:, None])
+
+
+def test_a_spectral_norm_takes_no_blocks(rng):
+    model = nnx.SpectralNorm(nnx.Linear(128, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    x = normal(rng, (9, 128))
+    assert_close(quantize_model(model, weight_bits=4)(x), model(x), 0.3)
+    with pytest.raises(ValueError, match="have no blocks, since it is a SpectralNorm"):
+        quantize_model(model, weight_bits=4, block_size=32)
 
 
 def test_a_branch_that_is_never_taken_stays_unset(rng):

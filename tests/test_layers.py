@@ -76,7 +76,8 @@ class TestNnx:
 
     @pytest.mark.one_in(1)
     def test_paths(self, spec):
-        assert jax.tree.map(np.shape, by_path(nnx.state(spec.nnx()))) == spec.variables
+        noted = {"weight_quantizer/trained_error": (6,)} if "Quant" in spec.name else {}
+        assert jax.tree.map(np.shape, by_path(nnx.state(spec.nnx()))) == spec.variables | noted
 
     @pytest.mark.parametrize("wrap", [lambda f: f, nnx.remat], ids=["plain", "remat"])
     def test_jit_of_grad(self, spec, layer, x, wrap):
@@ -134,7 +135,8 @@ class TestNnx:
             assert "all-gather" not in counts or spec.on_tree
             gradients, y = jax.device_get(step(layer, placed))
         variables = jax.device_get(by_path(nnx.state(layer)))
-        jax.tree.map(assert_close, variables, by_path(nnx.state(alone)))
+        for path in spec.variables:
+            assert_close(variables[path], by_path(nnx.state(alone))[path])
         check(spec, variables, x, y, by_path(gradients))
 
     def test_orbax_round_trip(self, spec, layer, x, tmp_path):
@@ -174,7 +176,7 @@ class TestLinen:
         assert jax.tree.map(np.shape, by_path(variables)) == spec.variables
         statistics = by_path({"": variables.get("batch_stats", {})})
         assert set(statistics) == {
-            path for path in spec.variables if re.search("initial|mean|var", path)
+            path for path in spec.variables if re.search("initial|fitted|mean|var", path)
         }
 
     @pytest.mark.parametrize("lift", [nn.jit, nn.remat])
@@ -287,7 +289,8 @@ def test_a_layer_pickled_without_promote_dtype_still_runs(spec, x):
 
 
 def test_metadata_reaches_its_variables(spec):
-    owners = {"kernel": "kernel", "scale": "scale", "bias": "bias", "initial_scale": "scale"}
+    owners = {"kernel": "kernel", "scale": "scale", "bias": "bias"}
+    owners |= dict.fromkeys(["log_scale", "initial_scale", "fitted"], "scale")
     expected = {
         path: "time_kernel" if path == "time_emb_proj/kernel" else owners[name]
         for path in spec.variables

@@ -29,10 +29,10 @@ def squared_error(x, step, qmin, qmax):
 
 def test_the_papers_step(rng, dtype):
     x = normal(rng, (300, 4, 7), dtype)
-    step = lsq_init(x, qmin=-8, qmax=7)
+    step = lsq_init(x, qmin=-8, qmax=7, method="lsq")
     assert step.dtype == np.float32
     assert_close(step, 2 * np.abs(f64(x)).mean() / np.sqrt(7))
-    assert_close(lsq_init(np.full(1000, 1e37, np.float32), qmin=0, qmax=4), 1e37)
+    assert_close(lsq_init(np.full(1000, 1e37, np.float32), qmin=0, qmax=4, method="lsq"), 1e37)
 
 
 @pytest.mark.parametrize(("axis", "block_size"), SHARINGS)
@@ -72,6 +72,23 @@ def test_zeros_and_nothing_give_the_least_step_also_under_vmap(method):
     for x in (np.zeros((2, 3), np.float32), np.zeros((2, 0), np.float32)):
         steps = jax.vmap(lambda x: lsq_init(x, qmin=0, qmax=3, method=method))(x)
         assert steps.tolist() == [np.float32(1e-8)] * 2
+
+
+@pytest.mark.parametrize("bits", [2, 4, 7, 8, 12])
+def test_the_default_is_at_least_as_good_as_minmax(bits, rng):
+    x, qmax = normal(rng, 9000), 2 ** (bits - 1) - 1
+    step = lsq_init(x, qmin=-qmax - 1, qmax=qmax)
+    ours, minmax = (
+        squared_error(f64(x), own, -qmax - 1, qmax) for own in (f64(step), np.abs(x).max() / qmax)
+    )
+    assert ours < minmax * (0.8 if bits <= 4 else 1.05)
+
+
+@pytest.mark.parametrize("method", ["auto", "lsq", "minmax", "mse"])
+def test_values_that_are_not_finite_do_not_count(method, rng):
+    x, grid = normal(rng, 20), {"qmin": -8, "qmax": 7, "method": method}
+    spoilt = np.append(x, np.float32([np.inf, np.nan, -np.inf]))
+    assert_close(lsq_init(spoilt, **grid), lsq_init(x, **grid))
 
 
 def test_an_unknown_method():

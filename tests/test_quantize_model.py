@@ -108,9 +108,8 @@ def with_exported_kernels(model, exported):
 def test_a_kind_is_the_float_layer_with_its_exported_kernel(name, block_size):
     make, call, kind, *steps = LAYERS[name]
     model, run = make(nnx.Rngs(0)), nnx.jit(call)
-    quantized = quantize_model(
-        model, weight_bits=3, kinds=kind, block_size=block_size, init="minmax"
-    )
+    options = {"kinds": kind, "block_size": block_size, "init": "minmax"}
+    quantized = quantize_model(model, weight_bits=3, **options, overrides={(): {"weight_bits": 3}})
     y, exported = run(quantized), export_quantized(quantized)
     first = next(iter(exported.values()))
     assert first["step"].shape == steps[block_size is not None] and first["bits"] == 3
@@ -131,7 +130,7 @@ def test_inputs_are_rounded_and_every_step_learns(name):
     steps = [
         g[...]
         for path, g in nnx.to_flat_state(gradients)
-        if "quantizer" in path[-2:][0] and path[-1] == "scale"
+        if "quantizer" in path[-2:][0] and path[-1] == "log_scale"
     ]
     assert len(steps) == 2 * len(export_quantized(quantized)) and all(g.any() for g in steps)
 
@@ -203,13 +202,57 @@ def test_globs_and_overrides():
         "blocks.0.up": (3, 6),
         "blocks.1.down": (4, 6),
         "blocks.1.up": (8, 6),
-        "embed": (4, None),
+        "embed": (8, None),
     }
 
 
+def test_embeddings_keep_eight_bits_unless_overridden():
+    def bits(**options):
+        return bits_of(quantize_model(Model(), **options))["embed"][0]
+
+    assert [bits(weight_bits=own) for own in (2, 8, 12)] == [8, 8, 12]
+    assert bits(weight_bits=4, overrides={"embed": {"weight_bits": 4}}) == 4
+    assert bits(weight_bits=4, overrides={"embed": {"block_size": 2}}) == 8
+    model = Model()
+    model.out = nnx.Einsum("bd,vd->bv", (10, 4), rngs=nnx.Rngs(0))
+    model.out.kernel = model.embed.embedding
+    assert bits_of(quantize_model(model, weight_bits=4))["out"] == (8, None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "steps"),
+    [
+        ((nnx.Linear, 130, 3), {}, (3, 3)),
+        ((nnx.Linear, 130, 3), {"weight_bits": 2}, (3, 3)),
+        ((nnx.LinearGeneral, 128, (2, 3)), {}, (2, 2, 3)),
+        ((nnx.Embed, 3, 128), {"overrides": {(): {"weight_bits": 4}}}, (3, 2)),
+        ((nnx.Embed, 3, 128), {}, (3,)),
+        ((nnx.Linear, 130, 3), {"weight_bits": 5}, (3,)),
+        ((nnx.Linear, 130, 3), {"input_bits": 8}, (3,)),
+        ((nnx.Linear, 130, 3), {"block_size": None}, (3,)),
+        ((nnx.Linear, 130, 3), {"per_channel": False}, ()),
+        ((nnx.Linear, 64, 3), {}, (3,)),
+        ((nnx.Conv, 130, 3, 1), {}, (3,)),
+    ],
+)
+def test_long_matrices_of_few_bits_with_float_inputs_get_blocks(layer, options, steps):
+    def make():
+        return quantize_model(
+            layer[0](*layer[1:], rngs=nnx.Rngs(0)), **{"weight_bits": 4} | options
+        )
+
+    assert nnx.eval_shape(make).weight_quantizer.log_scale.shape == steps
+
+
+def test_layers_that_differ_only_in_their_paths_can_be_stacked():
+    model = quantize_model(Model(), weight_bits=4, input_bits=8)
+    stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *model.blocks)
+    assert stack["up"].kernel.shape == (2, 4, 5)
+
+
 def test_it_warns_of_weights_that_stay_in_floating_point_unasked():
-    with pytest.warns(UserWarning, match=r"33% of the weights stay .* kinds \['embed'\]"):
-        quantize_model(model := Model(), weight_bits=4)
+    model = Model()
+    assert quantization_report(quantize_model(model, weight_bits=4)).share == 1
     quantize_model(model, weight_bits=4, skip=["embed"])
     quantize_model(model, weight_bits=4, kinds=["linear"])
     model.experts = nnx.Param(jnp.ones((3, 40)))

@@ -23,28 +23,26 @@ KEY = jax.random.key(0)
 
 def test_the_first_training_batch_sets_the_step(rng):
     layer, x = LSQ(4, init="lsq"), normal(rng, (6, 5))
-    layer.eval()
-    evaluated = call(layer, x)
+    call(layer, 0 * x)  # Zeros tell nothing.
+    first = call(layer, x)
     call(layer, 9 * x)
-    call(nnx.view(layer, deterministic=False), 0 * x)  # Zeros tell nothing.
-    layer.train()
-    assert_equal(call(layer, x), evaluated)
-    call(layer, 9 * x)
+    assert_equal(call(nnx.view(layer, deterministic=True), x), first)
     assert_close(layer.step, 2 * np.abs(x).mean() / np.sqrt(7))
 
 
 def test_in_linen_neither_init_nor_evaluation_sets_the_step(rng):
     layer, x = linen.LSQ(4, signed=False, init="lsq"), normal(rng, (6, 5))
     variables = layer.init(KEY, 9 * x)
-    evaluated = layer.apply(variables, x)
-    for batch in (x, 9 * x):
-        variables |= layer.apply(variables, batch, mutable=["batch_stats"])[1]
+    with pytest.raises(ValueError, match=r'^LSQ: .* has no step yet.*mutable=\["batch_stats"\]'):
+        layer.apply(variables, x)
+    evaluated, changed = layer.apply(variables, x, mutable=["batch_stats"])
+    variables |= layer.apply(variables | changed, 9 * x, mutable=["batch_stats"])[1]
     assert_close(variables["batch_stats"]["initial_scale"], 2 * np.abs(x).mean() / np.sqrt(15))
     assert_equal(layer.apply(variables, x), evaluated)
 
 
 @pytest.mark.parametrize(
-    ("init", "expected"), [("lsq", [4, -4, 4]), ("minmax", [5, -5, 5]), ("mse", [4, -4, 4])]
+    ("init", "expected"), [("lsq", [8, 0, 8]), ("minmax", [5, -5, 5]), ("mse", [4, -4, 4])]
 )
 def test_values_that_are_not_finite_do_not_spoil_the_step(init, expected):
     y = LSQ(2, init=init)(np.float32([np.nan, np.inf, -3, 5]))
@@ -74,7 +72,7 @@ def test_blocks_are_the_same_in_linen_and_nnx(rng):
     x, options = normal(rng, (3, 10)), {"weight_bits": 3, "block_size": 4, "init": "minmax"}
     ours, theirs = QuantLinear(10, 5, **options, rngs=nnx.Rngs(0)), linen.QuantDense(5, **options)
     variables = theirs.init(KEY, x)
-    assert variables["params"]["weight_quantizer"]["scale"].shape == (3, 5)
+    assert variables["params"]["weight_quantizer"]["log_scale"].shape == (3, 5)
     variables["params"]["kernel"] = kernel = np.asarray(ours.kernel[...])
     blocks = np.split(kernel, [4, 8])
     steps = [np.maximum(block.max(0) / 3, block.min(0) / -4) for block in blocks]
@@ -109,18 +107,20 @@ def test_the_step_stays_positive_at_a_learning_rate_of_one(optimizer, rng):
     @nnx.jit
     def step(layer, optimizer):
         optimizer.update(layer, nnx.grad(lambda layer: jnp.abs(layer(x)).sum())(layer))
-        return layer.step, layer.initial_scale[...] + layer.scale[...]
+        return layer.step
 
-    steps, sums = np.array([step(layer, optimizer) for _ in range(30)]).transpose(1, 0, 2)
-    assert (sums < 0).any() and (steps > 0).all() and np.isfinite(steps).all()
+    steps = np.array([step(layer, optimizer) for _ in range(30)])
+    assert (steps > 0).all() and np.isfinite(steps).all() and np.ptp(np.log(steps), 0).min() > 1
 
 
-def test_a_step_driven_exactly_to_zero_recovers():
+@pytest.mark.parametrize("log_scale", [-1e9, 1e9])
+def test_a_step_driven_to_an_extreme_stays_finite_and_keeps_a_gradient(log_scale):
     layer, x = LSQ(3), np.float32([1, 2])
     layer(x)
-    layer.scale[...] = -layer.initial_scale[...]
-    assert layer.step > 0
-    assert nnx.grad(lambda layer: ((layer(x) - x) ** 2).sum())(layer).scale[...] < 0
+    layer.log_scale[...] += log_scale
+    assert 0 < layer.step < np.inf
+    slope = nnx.grad(lambda layer: ((layer(x) - x) ** 2).sum())(layer).log_scale[...]
+    assert np.sign(slope) == np.sign(log_scale)
 
 
 def test_a_kernel_sharded_along_its_channels(rng):
@@ -132,7 +132,7 @@ def test_a_kernel_sharded_along_its_channels(rng):
             layer = QuantLinear(6, 4, weight_bits=4, kernel_init=sharded, rngs=nnx.Rngs(0))
             assert_close(call(layer, x), expected)
             gradients = nnx.jit(nnx.grad(lambda layer: layer(x).sum()))(layer)
-            assert gradients["weight_quantizer"]["scale"][...].any()
+            assert gradients["weight_quantizer"]["log_scale"][...].any()
 
 
 def test_a_model_cast_to_half_precision_keeps_its_step(rng):
@@ -186,7 +186,7 @@ def test_a_float_checkpoint_loads_in_linen(rng):
     saved = plain.init(jax.random.key(1), x)
     fresh, old = map(traverse_util.flatten_dict, (quantized.init(KEY, x), saved))
     assert old.keys() < fresh.keys()
-    y = quantized.apply(traverse_util.unflatten_dict(fresh | old), x)
+    y, _ = quantized.apply(traverse_util.unflatten_dict(fresh | old), x, mutable="batch_stats")
     assert_close(y, plain.apply(saved, x), 0.02)
 
 
@@ -196,6 +196,7 @@ def test_quantize_model_copies_and_keeps_ties(rng):
     copy = quantize_model(model, weight_bits=4, input_bits=4)
     assert copy.tied is copy.blocks[0] and isinstance(copy.stem, QuantConv)
     direct = Model(QuantConv, QuantLinear, weight_bits=4, input_bits=4)
+    copy.train()
     assert_equal(call(copy, x), call(direct, x))
     copy.stem.kernel[...] *= 0
     assert_equal(model(x), before)
@@ -219,8 +220,9 @@ def test_skipping(skip, left):
 @pytest.mark.parametrize("per_channel", [True, False])
 def test_the_exported_integers_reproduce_each_layer(per_channel, rng):
     model = quantize_model(Model(), weight_bits=3, input_bits=4, per_channel=per_channel)
+    model.train()
     model(normal(rng, (3, 6, 2)))
-    nnx.update(model, jax.tree.map(lambda p: p - 0.6, nnx.state(model, nnx.Param)))
+    nnx.update(model, jax.tree.map(lambda p: p - 0.03, nnx.state(model, nnx.Param)))
     exported = export_quantized(model)
     for path, layer in (("stem", model.stem), ("blocks.1", model.blocks[1])):
         own, x = exported[path], normal(rng, (2, 6, layer.in_features))

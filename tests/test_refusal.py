@@ -96,28 +96,36 @@ def test_a_platform_that_cannot_raise_gives_no_plausible_number():
 
 
 def fail_among_collectives(kind, repeats):
-    """The sums do not depend on the check, so a device may reach either first."""
+    """The sums do not depend on the check, so a device could reach either first."""
 
-    def branches(x, total):
-        parts = [total(jnp.sin(x * n) @ jnp.ones((64, 64))) for n in range(24)]
+    def branches(x, shared, total):
+        parts = [total(jnp.sin(x * n) @ jnp.ones((64, 64))) for n in range(12)]
         parts = [total(jnp.cos(x + part[None])) for part in parts]
-        return sum(parts) + total(doubled(x))
+        return sum(parts) + doubled(shared @ shared).sum() + total(doubled(x))
 
-    mesh = mesh_of("Auto")
+    mesh = mesh_of("Auto", (2, 2), ("a", "b"))
     step = functools.partial(branches, total=lambda x: x.sum(0))
-    if kind == "Manual":
-        step = functools.partial(branches, total=lambda x: jax.lax.psum(x.sum(0), "a"))
-        step = jax.shard_map(step, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P())
-    x = np.ones((2048, 64), np.float32)
-    x[-1] = -1
-    step, x = jax.jit(step), jax.device_put(x, jax.NamedSharding(mesh, jax.P("a")))
+    if kind != "Auto":
+        axes = ("a", "b") if kind == "Manual" else ("a",)
+        step = functools.partial(branches, total=lambda x: jax.lax.psum(x.sum(0), axes))
+        specs = {"in_specs": (jax.P(axes), jax.P()), "out_specs": jax.P()}
+        step = jax.shard_map(step, mesh=mesh, **specs, axis_names=set(axes))
+    ones, shared = np.ones((512, 64), np.float32), np.full((200, 200), 0.1, np.float32)
+    one_bad_shard = np.concatenate([ones[1:], -ones[:1]])
+    good, bad = jax.device_put((ones, one_bad_shard), jax.NamedSharding(mesh, jax.P(("a", "b"))))
+    step = jax.jit(step).lower(good, shared).compile()
+    # A race is rare, so also look for what rules it out: a collective in each branch that fails.
+    failing = [part for part in step.as_text().split("\n\n") if '"jax_ops_refuse"' in part]
+    assert len(failing) == 4 and all(" all-reduce(" in part for part in failing)
     for _ in range(repeats):
-        with refused("x is negative"):
-            np.asarray(step(x))
-    assert np.isfinite(step(abs(x))).all()
+        for inputs in ((bad, shared), (good, 9 * shared)):
+            with refused("doubled: x is"):
+                np.asarray(step(*inputs))
+    assert np.isfinite(step(good, shared)).all()
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Manual"])
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs its operations in order")
+@pytest.mark.parametrize("kind", ["Auto", "Manual", "Manual+Auto"])
 def test_no_device_is_left_waiting_in_a_collective(kind):
     """In a process of its own, since XLA aborts one that waits too long."""
-    run_function(fail_among_collectives, kind, 200)
+    run_function(fail_among_collectives, kind, 30)

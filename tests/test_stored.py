@@ -13,9 +13,11 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import jax_ops
+import jax_ops.linen
+import jax_ops.nnx
 import stored
 from jax_ops._ffi import backends
-from support import DATA, assert_close, kernel_calls, load, run_python
+from support import DATA, assert_close, kernel_calls, load, refused, run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -56,6 +58,14 @@ def test_a_stored_program_and_its_gradient(path, layout):
     if layout == "sharded" and jax.device_count() < 4:
         pytest.skip("needs four devices")
     check_program(load(path), "cuda" if jax.default_backend() == "gpu" else "cpu", layout)
+
+
+def test_a_stored_program_still_refuses():
+    platform = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    arrays = load(DATA / "stored/5/programs/refusal.npz")
+    program = jax.export.deserialize(bytearray(arrays[f"{platform}_single"]))
+    with refused("x is too large"):
+        program.call(arrays["argument_0"] + 10).block_until_ready()
 
 
 def check_cuda_programs():
@@ -108,6 +118,7 @@ def test_a_stored_program_that_takes_an_octree(path):
 def test_a_stored_nnx_checkpoint(path, standard_promotion):
     arrays, (make, *args) = load(path), stored.nnx_layers()[path.stem]
     layer, state = nnx.eval_shape(lambda: make(rngs=nnx.Rngs(1))), under("state/", arrays)
+    state = flatten_dict(jax_ops.nnx.upgrade_state(unflatten_dict(state, sep="/")), sep="/")
     variables = stored.nnx_variables(layer)
     assert variables.keys() == state.keys()
     for name, variable in variables.items():
@@ -123,8 +134,8 @@ def test_a_stored_nnx_checkpoint(path, standard_promotion):
 @each_file("linen")
 def test_a_stored_linen_checkpoint(path, standard_promotion):
     arrays, (layer, *args) = load(path), stored.linen_layers()[path.stem]
-    state = under("state/", arrays)
+    state = jax_ops.linen.upgrade_state(unflatten_dict(under("state/", arrays), sep="/"))
     fresh = jax.eval_shape(lambda: stored.Parent(layer).init(jax.random.key(1), *args))
-    assert flatten_dict(fresh, sep="/").keys() == state.keys()
-    y, _ = stored.call_linen(layer, unflatten_dict(state, sep="/"), *args)
+    assert flatten_dict(fresh, sep="/").keys() == flatten_dict(state, sep="/").keys()
+    y, _ = stored.call_linen(layer, state, *args)
     assert_close(y, arrays["training"])

@@ -49,7 +49,7 @@ def in_blocks(dtype: str, shape: tuple[int, int], axis: int, block_size: int) ->
     """The rivals reshape x, which needs whole blocks."""
     x = normal(0, shape, dtype)
     grid: Any = {"qmin": LOW, "qmax": HIGH, "axis": axis, "block_size": block_size}
-    scale = jax_ops.lsq_init(x, **grid)
+    scale = jax_ops.lsq_init(x, **grid, method="lsq")
     grouped = *shape[:axis], -1, block_size, *shape[axis + 1 :]
 
     def reshaping(function: Any) -> Any:
@@ -65,7 +65,7 @@ def in_blocks(dtype: str, shape: tuple[int, int], axis: int, block_size: int) ->
 
 def workload(dtype: str, shape: tuple[int, ...], axis: int | None) -> Workload:
     x = normal(0, shape, dtype)
-    scale = jax_ops.lsq_init(x, qmin=LOW, qmax=HIGH, axis=axis)
+    scale = jax_ops.lsq_init(x, qmin=LOW, qmax=HIGH, axis=axis, method="lsq")
     spread = [extent if index == axis else 1 for index, extent in enumerate(shape)]
     op = functools.partial(jax_ops.lsq, qmin=LOW, qmax=HIGH, axis=axis)
     plain: Any = {

@@ -21,6 +21,8 @@ PLACEHOLDER = TARGET_PREFIX + "partitioned"
 REFUSAL = TARGET_PREFIX + "refuse"
 # By JAX's name, XLA's name of each platform that can call it.
 REFUSING_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
+# The target that stands for a sum over all devices until XLA has sharded the program.
+COLLECTIVE = TARGET_PREFIX + "collective"
 ISA_VARIABLE = "JAX_OPS_CPU_ISA"
 # From the lowest to the highest. "baseline" is SSE2 on x86-64 and NEON on Arm.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -126,7 +128,7 @@ def register(name: str, module: ModuleType, platform: str, prefix: str = TARGET_
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that `jax.export.export` needs for a function that uses these ops."""
     targets = {b.prefix + kernel for b in BACKENDS.values() for kernel in b.module.handlers}
-    targets |= {PLACEHOLDER, REFUSAL}
+    targets |= {PLACEHOLDER, REFUSAL, COLLECTIVE}
     return list(map(jax.export.DisabledSafetyCheck.custom_call, sorted(targets)))
 
 

@@ -12,7 +12,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -90,9 +90,9 @@ def _partition(
         raise ValueError(
             f"jax_ops: this program needs {call.platform} kernels, which are not built"
         )
-    # A new thread has none of the caller's settings, such as a mesh or a trace in progress.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        program = pool.submit(_shard_program, call, tiling, operands, results).result()
+    run = functools.partial(run_shard, call, tiling, operands, results)
+    types = [*map(tiling.shard_type, operands), jax.ShapeDtypeStruct((1,), np.int32)]
+    program = shard_program(run, types, call.platform)
     counter_sharding = _unpromised.sharding_of(tiling.grid.reshape(-1, 1))
     return (
         program,
@@ -101,13 +101,17 @@ def _partition(
     )
 
 
-def _shard_program(
-    call: CustomCall, tiling: Tiling, operands: Sequence[Any], results: Sequence[Any]
-) -> bytes:
-    run = jax.jit(functools.partial(run_shard, call, tiling, operands, results), keep_unused=True)
-    with jax.enable_x64(True):
-        traced = run.trace(*map(tiling.shard_type, operands), jax.ShapeDtypeStruct((1,), np.int32))
-        return traced.lower(lowering_platforms=(call.platform,)).as_text().encode()
+def shard_program(function: Callable[..., Any], types: Sequence[Any], platform: str) -> bytes:
+    """A function as the text that a partitioner gives to XLA."""
+
+    def lower() -> bytes:
+        with jax.enable_x64(True):
+            traced = jax.jit(function, keep_unused=True).trace(*types)
+            return traced.lower(lowering_platforms=(platform,)).as_text().encode()
+
+    # A new thread has none of the caller's settings, such as a mesh or a trace in progress.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(lower).result()
 
 
 def _infer_sharding(

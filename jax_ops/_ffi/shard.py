@@ -86,17 +86,17 @@ def _sum_over_shards(
     if len(tiling.groups) == 1:
         size = math.prod(tiling.grid.shape[axis] for axis in axes)
         groups = np.moveaxis(tiling.grid, axes, range(-len(axes), 0)).reshape(-1, size)
-        return _all_reduce(part, groups.tolist())
+        return all_reduce(part, groups.tolist())
     # Under a partly manual shard_map, XLA does not tell which device of a group has which number.
     # So the whole group adds, with a slot for each shard of the result, and replicas add zeros.
     cut = tiling.cut_axes(whole_shape)
     slot = tuple(places[axis] for axis in cut)
     slots = jnp.zeros((*(tiling.grid.shape[axis] for axis in cut), *part.shape), part.dtype)
     slots = slots.at[slot].set(jnp.where(places[-1] == 0, part, 0))
-    return _all_reduce(slots, tiling.groups)[slot]
+    return all_reduce(slots, tiling.groups)[slot]
 
 
-def _all_reduce(x: jax.Array, groups: list[list[int]]) -> jax.Array:
+def all_reduce(x: jax.Array, groups: list[list[int]]) -> jax.Array:
     return _all_reduce_p.bind(x, groups=tuple(map(tuple, groups)))
 
 

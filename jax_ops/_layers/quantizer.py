@@ -1,29 +1,35 @@
 """The LSQ layer, as a function of its variables.
 
-Its step is `|initial_scale + scale|`. The first term is a statistic of the first training batch,
-and the second is the parameter, which starts at 0. So a forward pass never writes a parameter,
-which Linen forbids and `jax.grad` would lose, and the gradient is still the paper's.
+Its step is `initial_scale * exp(PACE * log_scale)`. The first factor is a statistic, of calibration
+or of the first training batch, and the parameter `log_scale` starts at 0. So a forward pass never
+writes a parameter, which Linen forbids and `jax.grad` would lose.
 """
 
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._checks import Checks, Implementation
 from jax_ops._layers import common
 from jax_ops._lsq import CONVENTIONS, Convention, lsq
-from jax_ops._lsq_grid import LEAST_STEP, METHODS, Codes, Method, Sharing, fit, papers_step
+from jax_ops._lsq_grid import INITS, LEAST_STEP, Codes, Init, Method, Sharing, fit, papers_step
+from jax_ops._refusal import is_known, refuse_if
 from jax_ops._unpromised import varying_axes
 from jax_ops._xla_tricks import straight_through
 
 Variables = Mapping[str, jax.Array]
-Init = Literal["auto", "lsq", "minmax", "mse"]
-INITS = ("auto", *METHODS)
+
+# Adam moves every parameter about equally far. Weights are about an eighth in size, so with this
+# factor a step changes by the same share of itself as they do. It is part of the stored format.
+PACE = 8
+# It keeps a step finite, whatever the learning rate.
+_LARGEST_EXPONENT = 30
 
 _check = Checks("LSQ")
 
@@ -42,6 +48,18 @@ class LsqConfig(Protocol):
     convention: Convention
     implementation: Implementation
 
+    @property
+    def _is_of_kernel(self) -> bool: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """What one call may do about a step that is not set."""
+
+    is_training: bool | jax.Array
+    subject: str  # What an error calls the values.
+    remedy: str
+
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer:
@@ -55,10 +73,14 @@ class Quantizer:
     axis_name: Hashable | None
     convention: Convention
     implementation: Implementation
+    # A kernel is the same in every batch, so it may take its own step in evaluation too.
+    is_of_kernel: bool
 
     @classmethod
     def of(cls, layer: LsqConfig) -> "Quantizer":
-        return cls(**{field.name: getattr(layer, field.name) for field in dataclasses.fields(cls)})
+        names = (field.name for field in dataclasses.fields(cls) if field.name != "is_of_kernel")
+        settings = {name: getattr(layer, name) for name in names}
+        return cls(**settings, is_of_kernel=layer._is_of_kernel)
 
     def __post_init__(self) -> None:
         _check.integer("bits", self.bits, 2 if _check.flag("signed", self.signed) else 1, 24)
@@ -78,9 +100,17 @@ class Quantizer:
         return self.qmin + 2**self.bits - 1
 
     @property
+    def parameter_names(self) -> tuple[str, ...]:
+        return ("log_scale", "zero_point") if self.learn_zero_point else ("log_scale",)
+
+    @property
     def names(self) -> tuple[str, ...]:
-        """The parameters' names. Each has a statistic, with "initial_" in front."""
+        """Those of the first values."""
         return ("scale", "zero_point") if self.learn_zero_point else ("scale",)
+
+    @property
+    def statistic_names(self) -> tuple[str, ...]:
+        return *(f"initial_{name}" for name in self.names), "fitted"
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -94,13 +124,7 @@ class Quantizer:
 
     @property
     def method(self) -> Method:
-        """From 8 bits on, weights lose more by clipping than they gain.
-
-        Inputs, which have a zero point, have longer tails, and gain at 8 bits too.
-        """
-        if self.init_method != "auto":
-            return self.init_method
-        return "mse" if self.bits <= (8 if self.learn_zero_point else 7) else "minmax"
+        return self.codes.method_for(self.init_method)
 
     def sharing_for(self, x: ArrayLike) -> Sharing:
         return Sharing.parse(_check, jnp.shape(x), self.axis, self.block_size)
@@ -119,25 +143,70 @@ class Quantizer:
         # The margin is for a statistic that a cast to half precision has rounded up.
         return initial["scale"].astype(jnp.float32) > 1.01 * LEAST_STEP
 
-    def observe(self, x: ArrayLike, initial: Variables) -> Variables:
-        """The statistics, with those of `x` where none are set."""
-        values = jax.lax.stop_gradient(self.check_input(x, initial["scale"].shape))
-        initial = {
-            name: jax.lax.stop_gradient(v).astype(jnp.float32) for name, v in initial.items()
-        }
-        shared = _axes_sharing(values, initial["scale"])
+    def from_stored(self, stored: Variables) -> Variables:
+        """The first values, from the layer's statistics.
+
+        `fitted` is 1 where they are set, and all are 0 elsewhere. So a moving average of a model
+        that began before they were set still gives them in full.
+        """
+        share = stored["fitted"].astype(jnp.float32)
+        share = jnp.where(share > 0, share, 1)
+        return {name: stored[f"initial_{name}"].astype(jnp.float32) / share for name in self.names}
+
+    def to_stored(self, initial: Variables) -> Variables:
+        is_set = self.is_set(initial)
+        stored = {f"initial_{name}": jnp.where(is_set, v, 0) for name, v in initial.items()}
+        return stored | {"fitted": is_set.astype(jnp.float32)}
+
+    def observe(self, x: ArrayLike, stored: Variables, learned: Variables, use: Use) -> Variables:
+        """The first values, with those of `x` where none are set and `use` allows it."""
+        values = jax.lax.stop_gradient(self.check_input(x, stored["fitted"].shape))
+        initial = jax.lax.stop_gradient(self.from_stored(stored))
+        if is_known(stored["fitted"]) and np.asarray(stored["fitted"]).all():
+            return initial
+        shared = axes_sharing(values, initial["scale"])
         if self.axis_name is not None and self.axis_name not in shared:
             shared += (self.axis_name,)
 
         def fill() -> Variables:
-            keep = self.is_set(initial)
-            own = self.statistics(values, shared, wanted=~keep)
-            return {
-                name: jnp.where(keep, v, _sharded_as(v, own[name])) for name, v in initial.items()
-            }
+            keep, filled = self.is_set(initial), initial
+            if use.is_training is not False or self.is_of_kernel:
+                own = self.statistics(values, shared, wanted=~keep)
+                filled = {n: jnp.where(keep, v, _sharded_as(v, own[n])) for n, v in initial.items()}
+            if use.is_training is True:
+                return filled
+            faults = self._faults(
+                values, ~keep & ~jnp.asarray(use.is_training), learned, use, shared
+            )
+            return refuse_if(faults, filled)
 
-        # Only the first batch pays for a pass over x.
-        return jax.lax.cond(self.is_set(initial).all(), lambda: initial, fill)
+        # Only a layer with a step that is not set pays for a pass over x.
+        all_are_set = self.is_set(initial).all()
+        if is_known(all_are_set):
+            return initial if all_are_set else fill()
+        return jax.lax.cond(all_are_set, lambda: initial, fill)
+
+    def _faults(
+        self, x: jax.Array, is_missing: jax.Array, learned: Variables, use: Use, shared: Any
+    ) -> dict[str, jax.Array]:
+        """Values that are too small to set a step come out the same without one."""
+        sharing = self.sharing_for(x)
+        is_sizeable = jnp.abs(x).astype(jnp.float32) > LEAST_STEP * 2**self.bits
+        is_used = sharing.group(is_sizeable).any(sharing.shared_axes)
+        if shared:
+            is_used = jax.lax.pmax(is_used.astype(jnp.int32), shared) > 0
+        is_missing &= _sharded_as(is_missing, is_used)
+        faults = {
+            f"LSQ: {use.subject} has a trained step without its first value, as from a checkpoint "
+            "of the parameters alone. Restore the batch statistics too, or `calibrate` with "
+            "overwrite=True.": is_missing & (learned["log_scale"] != 0)
+        }
+        if not self.is_of_kernel:
+            faults[
+                f"LSQ: {use.subject} has no step yet, or has seen only zeros, and evaluation "
+                f"cannot set one. {use.remedy}"
+            ] = is_missing
+        return faults
 
     def statistics(
         self, x: jax.Array, shared: tuple[Any, ...] = (), wanted: ArrayLike = True
@@ -146,9 +215,8 @@ class Quantizer:
         sharing = self.sharing_for(x)
         if self.method != "lsq":
             return self.named(*fit(x, sharing, self.codes, self.method, shared, wanted))
-        # One value that is not finite must not spoil the step for good.
-        x = jnp.where(jnp.isfinite(x), x, 0)
-        negative = sharing.group(x < 0).any(sharing.shared_axes).astype(jnp.float32)
+        is_negative = jnp.isfinite(x) & (x < 0)
+        negative = sharing.group(is_negative).any(sharing.shared_axes).astype(jnp.float32)
         twice_mean = jax.lax.pmean(papers_step(x, sharing, qmax=1), shared)
         return self.by_the_papers_rule(twice_mean, jax.lax.pmean(negative, shared) > 0)
 
@@ -165,27 +233,39 @@ class Quantizer:
 
     def grid(self, initial: Variables, learned: Variables) -> tuple[jax.Array, jax.Array]:
         """The positive step, and the zero point, which is a whole number within the range."""
-        total = {
-            name: jnp.float32(initial[name]) + jnp.float32(learned[name]) for name in self.names
-        }
-        size = jnp.where(total["scale"] < 0, -total["scale"], total["scale"])
+        log_scale = jnp.float32(learned["log_scale"])
+        exponent = PACE * log_scale
+        bounded = jnp.clip(exponent, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+        size = initial["scale"] * jnp.exp(straight_through(bounded, slope_of=exponent))
+        if self.is_of_kernel:
+            # A kernel that starts at or near zero soon outgrows any multiple of its first range. So
+            # the range can always grow as fast as a weight does.
+            shortfall = jnp.maximum(1 / self.qmax - PACE * initial["scale"], 0)
+            size += shortfall * straight_through(jnp.maximum(log_scale, 0), slope_of=log_scale)
         step = straight_through(jnp.maximum(size, LEAST_STEP), slope_of=size)
         if not self.learn_zero_point:
             return step, jnp.zeros_like(step)
-        zero = total["zero_point"]
+        zero = initial["zero_point"] + jnp.float32(learned["zero_point"])
         code = jnp.clip(jnp.round(zero), self.qmin, self.qmax)
         return step, straight_through(code, slope_of=zero)
 
     def __call__(self, x: ArrayLike, initial: Variables, learned: Variables) -> jax.Array:
         shape = jnp.shape(x)
         if self.example_rank is None:
-            shards = _axes_sharing(x, initial["scale"])
+            shards = axes_sharing(x, initial["scale"])
             count = math.prod(shape) * math.prod(map(jax.lax.axis_size, shards))
         else:
             count = math.prod(shape[max(len(shape) - self.example_rank, 0) :])
         per_step = max(count // max(initial["scale"].size, 1), 1)
         grad_scale = 1 / math.sqrt(per_step * self.qmax)
         return lsq(x, *self.grid(initial, learned), grad_scale=grad_scale, **self.arguments)
+
+
+def rounding_error(x: jax.Array, rounded: jax.Array, shared: tuple[Any, ...] = ()) -> jax.Array:
+    """The norm of the change over that of `x`, together with their parts along mapped axes."""
+    x, rounded = jax.lax.stop_gradient((x.astype(jnp.float32), rounded.astype(jnp.float32)))
+    change, total = jax.lax.psum((jnp.square(rounded - x).sum(), jnp.square(x).sum()), shared)
+    return jnp.sqrt(change / jnp.maximum(total, 1e-30))
 
 
 def _sharded_as(model: jax.Array, value: jax.Array) -> jax.Array:
@@ -195,7 +275,7 @@ def _sharded_as(model: jax.Array, value: jax.Array) -> jax.Array:
     return jax.reshard(value, sharding.update(spec=jax.typeof(model).sharding.spec))
 
 
-def _axes_sharing(x: ArrayLike, variable: jax.Array) -> tuple[Any, ...]:
+def axes_sharing(x: ArrayLike, variable: jax.Array) -> tuple[Any, ...]:
     """Under `shard_map`, the mesh axes along which different shards of `x` have one variable."""
     of_x, of_variable = (varying_axes(array) for array in (x, variable))
     return tuple(sorted(of_x - of_variable, key=str))
@@ -206,77 +286,3 @@ def cast_input(layer: common.Promoting, x: ArrayLike) -> ArrayLike:
     if layer.dtype is None and layer.promote_dtype is None:
         return x
     return common.promote(layer, x, ())[0]
-
-
-class QuantizedConfig(Protocol):
-    """What a quantised layer adds to the float one."""
-
-    weight_bits: int
-    input_bits: int | None
-    per_channel: bool
-    block_size: int | None
-    init_method: Init
-    axis_name: Hashable | None
-    convention: Convention
-    implementation: Implementation
-
-
-class KernelAxes(NamedTuple):
-    """What a kernel's axes are for. They count from its end, as a stack of layers has more."""
-
-    rank: int
-    inputs: tuple[int, ...] = (-2,)
-    outputs: tuple[int, ...] = (-1,)
-    is_convolution: bool = False
-
-
-def for_weights(layer: QuantizedConfig, shape: tuple[int, ...], axes: KernelAxes) -> dict[str, Any]:
-    """The arguments of the `LSQ` for a quantised layer's kernel, which has this shape."""
-    axis, block_size = _steps_of_kernel(layer, shape, axes)
-    # In ResNet-18, clipping the kernels costs more than it gains, down to 4 bits.
-    has_enough_bits = isinstance(layer.weight_bits, int) and layer.weight_bits >= 4
-    keeps_its_largest = layer.init_method == "auto" and axes.is_convolution and has_enough_bits
-    return {
-        "bits": layer.weight_bits,
-        "axis": axis,
-        "block_size": block_size,
-        "init": "minmax" if keeps_its_largest else layer.init_method,
-        "convention": layer.convention,
-        "implementation": layer.implementation,
-    }
-
-
-def _steps_of_kernel(
-    layer: QuantizedConfig, shape: tuple[int, ...], axes: KernelAxes
-) -> tuple[int | None, int | None]:
-    """The axis and the block size."""
-    check = Checks(type(layer).__qualname__)
-    per_channel = check.flag("per_channel", layer.per_channel)
-    if layer.block_size is not None:
-        block_size = check.integer("block_size", layer.block_size, 1)
-        if not per_channel:
-            check.refuse("per_channel", "be True with a block_size", False)
-        longest = max(reversed(axes.inputs), key=lambda axis: shape[axis], default=-1)
-        # Blocks would give a stem or a depthwise convolution a step for every few weights.
-        if not (axes.is_convolution and shape[longest] < block_size):
-            return longest, block_size
-    if not per_channel or not axes.outputs:
-        return None, None
-    if len(axes.outputs) > 1 and len(axes.inputs) == 1:
-        # As in attention's (features, heads, depth): one block holds all of a channel's weights.
-        return axes.inputs[0], shape[axes.inputs[0]]
-    return axes.outputs[-1], None
-
-
-def for_inputs(layer: QuantizedConfig, example_rank: int) -> dict[str, Any]:
-    """Likewise for its input. The zero point fits the grid to inputs of one sign or of both."""
-    return {
-        "bits": layer.input_bits,
-        "signed": False,
-        "learn_zero_point": True,
-        "init": layer.init_method,
-        "example_rank": example_rank,
-        "axis_name": layer.axis_name,
-        "convention": layer.convention,
-        "implementation": layer.implementation,
-    }

@@ -6,6 +6,7 @@ from jax_ops.linen._layers import Dropout, GroupNormSiLU, ResBlock
 from jax_ops.linen._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
 from jax_ops.linen._prroi import PrRoIPool, PrRoIPyramid
 from jax_ops.linen._quantized import LSQ, QuantConv, QuantDense
+from jax_ops.linen._upgrade import upgrade_state
 
 __all__ = [
     "LSQ",
@@ -21,4 +22,5 @@ __all__ = [
     "QuantDense",
     "ResBlock",
     "dot_product_attention",
+    "upgrade_state",
 ]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,20 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._checks import Implementation
-from jax_ops._layers import common, quantizer
-from jax_ops._layers.quantizer import Init, KernelAxes
+from jax_ops._layers import common, quantized, quantizer, upgrade
+from jax_ops._layers.quantized import BlockSize, KernelAxes
 from jax_ops._lsq import Convention
+from jax_ops._lsq_grid import Init
+
+_REMEDY = (
+    'Linen has no `calibrate`: apply the model to one batch with mutable=["batch_stats"] first, '
+    "and keep those statistics."
+)
 
 
 class _FirstSteps(nn.Module, kw_only=True):  # type: ignore[call-arg]
-    """The keywords `block_size` and `init`. A field called `init` would hide `Module.init`."""
+    """The keyword `init`. A field of that name would hide `Module.init`."""
 
-    block_size: int | None = None
     init_method: Init = "auto"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -38,7 +43,7 @@ class LSQ(_FirstSteps):
     """Quantises to `bits` with a learned step: `jax_ops.lsq` with its parameters.
 
     The step starts from the first batch that is applied with "batch_stats" mutable. `init` does not
-    set it, since that often gets dummy data.
+    set it, since that often gets dummy data. Until then, any other call is an error.
 
     Attributes:
         bits: At most 24.
@@ -70,6 +75,8 @@ class LSQ(_FirstSteps):
     convention: Convention = "lsq"
     implementation: Implementation = "auto"
     promote_dtype: common.PromoteDtype | None = None
+    block_size: int | None = None
+    _is_of_kernel: ClassVar[bool] = False
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
@@ -83,23 +90,38 @@ class LSQ(_FirstSteps):
         """
         x = quantizer.cast_input(self, x)
         own = quantizer.Quantizer.of(self)
-        shape, learned, stored = own.sharing_for(x).steps, {}, {}
-        for name in own.names:
-            learned[name] = self.param(name, common.zeros, shape, self.param_dtype)
-            stored[name] = self.variable("batch_stats", f"initial_{name}", jnp.zeros, shape, "f4")
+        if self.has_variable("params", "scale"):
+            raise ValueError(upgrade.OLD_CHECKPOINT)
+        shape = own.sharing_for(x).steps
+        learned = {
+            name: self.param(name, common.zeros, shape, self.param_dtype)
+            for name in own.parameter_names
+        }
+        is_training = self.is_mutable_collection("batch_stats")
+        variables = {
+            name: self.variable("batch_stats", name, jnp.zeros, shape, jnp.float32)
+            for name in own.statistic_names
+        }
         if self.is_initializing():
             return jnp.asarray(x)
-        initial = own.observe(x, {name: variable.value for name, variable in stored.items()})
-        if self.is_mutable_collection("batch_stats"):
-            for name, variable in stored.items():
-                variable.value = initial[name].astype(variable.value.dtype)
+        stored = {name: variable.value for name, variable in variables.items()}
+        use = quantizer.Use(is_training, repr("/".join(self.path)), _REMEDY)
+        initial = own.observe(x, stored, learned, use)
+        if is_training:
+            for name, value in own.to_stored(initial).items():
+                variables[name].value = value.astype(stored[name].dtype)
         return own(x, initial, learned)
+
+
+class _KernelLSQ(LSQ):
+    _is_of_kernel: ClassVar[bool] = True
 
 
 class _Quantized(_FirstSteps, kw_only=True):  # type: ignore[call-arg]
     weight_bits: int
     input_bits: int | None = None
     per_channel: bool = True
+    block_size: BlockSize = "auto"
     axis_name: Hashable | None = None
     convention: Convention = "lsq"
     implementation: Implementation = "auto"
@@ -111,13 +133,14 @@ class _Quantized(_FirstSteps, kw_only=True):  # type: ignore[call-arg]
             return value
         shape = jnp.shape(value)
         axes = KernelAxes(len(shape), is_convolution=len(shape) > 2)
-        return LSQ(**quantizer.for_weights(self, shape, axes), name="weight_quantizer")(value)
+        options = quantized.for_weights(self, shape, axes)
+        return _KernelLSQ(**options, name="weight_quantizer")(value)
 
     @nn.nowrap
     def _quantize_input(self, inputs: jax.Array, example_rank: int) -> jax.Array:
         if self.input_bits is None:
             return inputs
-        return LSQ(**quantizer.for_inputs(self, example_rank), name="input_quantizer")(inputs)
+        return LSQ(**quantized.for_inputs(self, example_rank), name="input_quantizer")(inputs)
 
 
 class QuantDense(_Quantized, nn.Dense):
@@ -128,7 +151,8 @@ class QuantDense(_Quantized, nn.Dense):
         input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
             leaves the input as it is.
         per_channel: Whether the kernel has a step for each output channel.
-        block_size: For a step in each block of so many input features, in each channel.
+        block_size: For a step in each block of so many input features, in each channel. "auto" is
+            64 at 4 bits or fewer without `input_bits`, and otherwise None, which gives no blocks.
         init: How the first steps are chosen, as in `LSQ`.
         init_method: The field that holds `init`, since a module has a method of that name.
         axis_name: A mapped axis whose members share the input's step.

@@ -3,6 +3,7 @@
 import jax_ops._layers  # noqa: F401  First, since it says what to install.
 from jax_ops.nnx._attention import dot_product_attention
 from jax_ops.nnx._layers import Dropout, GroupNormSiLU, ResBlock
+from jax_ops.nnx._lsq import LSQ
 from jax_ops.nnx._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
 from jax_ops.nnx._octree_blocks import (
     OctreeResBlock,
@@ -22,8 +23,9 @@ from jax_ops.nnx._quantization.conversion import quantize_model
 from jax_ops.nnx._quantization.export import export_quantized
 from jax_ops.nnx._quantization.folding import fold_batch_norm
 from jax_ops.nnx._quantization.report import QuantizationReport, quantization_report
-from jax_ops.nnx._quantized import LSQ, QuantConv, QuantLinear
+from jax_ops.nnx._quantized import QuantConv, QuantLinear
 from jax_ops.nnx._torch import load_torch_state
+from jax_ops.nnx._upgrade import upgrade_state
 
 __all__ = [
     "LSQ",
@@ -63,4 +65,5 @@ __all__ = [
     "quantization_report",
     "quantize_model",
     "to_onnx",
+    "upgrade_state",
 ]

@@ -1,155 +1,18 @@
-"""LSQ as a layer, and Flax's linear layers with it on their kernel and input."""
+"""Flax's linear layers with LSQ on their kernel and input."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._checks import Checks, Implementation, is_sequence
-from jax_ops._layers import quantizer
-from jax_ops._layers.common import PromoteDtype
-from jax_ops._layers.quantizer import Init, KernelAxes, Quantizer, Variables
+from jax_ops._checks import Implementation
+from jax_ops._layers import quantized
+from jax_ops._layers.quantized import BlockSize, KernelAxes
 from jax_ops._lsq import Convention
-from jax_ops._lsq_grid import Sharing
-from jax_ops.nnx._parameters import Metadata, read_parameters
-
-
-class LSQ(nnx.Module):
-    """Quantises to `bits` with a learned step: `jax_ops.lsq` with its parameters.
-
-    The step is `|initial_scale + scale|`. The first training batch sets the statistic
-    `initial_scale`, and the parameter `scale` starts at 0.
-
-    Args:
-        bits: At most 24.
-        signed: Whether the codes are centred on 0, or start there.
-        axis: For a step in each channel along it. None gives one step.
-        num_features: The channels along `axis`. With `block_size`, the whole shape of the input.
-        block_size: For a step in each block of so many elements along `axis`.
-        init: How the first step and zero point are chosen: "minmax" clips nothing, "mse" has the
-            least squared error, and "lsq" is the paper's rule. "auto" chooses by the bits.
-        learn_zero_point: Also learns the code of zero, which is always a whole number.
-        example_rank: How many last axes make one example. The step's gradient is scaled by the
-            number of its elements in one; with None, by that in the whole array.
-        axis_name: A mapped axis whose members share the step.
-        deterministic: True in evaluation, where a step that is not set yet is not stored.
-        dtype: The dtype to which the input is cast. None leaves it.
-        param_dtype: The dtype of the parameters.
-        convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
-        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
-        promote_dtype: Casts the input to `dtype`, as in Flax.
-        rngs: Not used, since nothing starts at random.
-        scale_metadata: Keywords for the step's two variables, such as their sharding.
-        zero_point_metadata: The same for the zero point's.
-
-    Examples:
-        >>> layer = jax_ops.nnx.LSQ(bits=2, init="minmax")
-        >>> layer(jnp.array([0.1, -1.0, 0.4])).tolist(), float(layer.step)
-        ([0.0, -1.0, 0.5], 0.5)
-    """
-
-    # For a layer that was pickled without these.
-    promote_dtype: PromoteDtype | None = None
-    block_size: int | None = None
-    init_method: Init = "lsq"
-
-    def __init__(
-        self,
-        bits: int,
-        *,
-        signed: bool = True,
-        axis: int | None = None,
-        num_features: int | Sequence[int] | None = None,
-        block_size: int | None = None,
-        init: Init = "auto",
-        learn_zero_point: bool = False,
-        example_rank: int | None = None,
-        axis_name: Hashable | None = None,
-        deterministic: bool = False,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        convention: Convention = "lsq",
-        implementation: Implementation = "auto",
-        promote_dtype: PromoteDtype | None = None,
-        rngs: nnx.Rngs | None = None,
-        scale_metadata: Metadata = None,
-        zero_point_metadata: Metadata = None,
-    ) -> None:
-        check = Checks("LSQ")
-        if (axis is None) != (num_features is None):
-            check.refuse(
-                "num_features", f"be given exactly when axis is, here {axis}", num_features
-            )
-        shape = _shape_of_steps(check, axis, num_features, block_size)
-        self.bits, self.signed, self.axis = bits, signed, axis
-        self.block_size, self.init_method = block_size, init
-        self.learn_zero_point, self.example_rank = learn_zero_point, example_rank
-        self.axis_name, self.deterministic, self.dtype = axis_name, deterministic, dtype
-        self.convention, self.implementation = convention, implementation
-        self.promote_dtype = promote_dtype
-        for name in self._quantizer.names:
-            metadata = (scale_metadata if name == "scale" else zero_point_metadata) or {}
-            setattr(self, name, nnx.Param(jnp.zeros(shape, param_dtype), **metadata))
-            statistic = nnx.BatchStat(jnp.zeros(shape, jnp.float32), **metadata)
-            setattr(self, f"initial_{name}", statistic)
-
-    @property
-    def step(self) -> jax.Array:
-        """The step in use, once a training batch has set it."""
-        return self._quantizer.grid(self._initial, read_parameters(self))[0]
-
-    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
-        """Rounds `x` to the grid.
-
-        Args:
-            x: A floating-point array.
-            deterministic: Overrides the layer's.
-
-        Returns:
-            An array in the shape of `x`.
-        """
-        x = quantizer.cast_input(self, x)
-        initial = self._quantizer.observe(x, self._initial)
-        if not (self.deterministic if deterministic is None else deterministic):
-            for name, value in initial.items():
-                variable = getattr(self, f"initial_{name}")
-                variable[...] = value.astype(variable.dtype)
-        return self._quantizer(x, initial, read_parameters(self))
-
-    def reset(self) -> None:
-        """Forgets the step, so that the next training batch sets it."""
-        for _, variable in nnx.to_flat_state(nnx.state(self)):
-            variable[...] = jnp.zeros_like(variable[...])
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """For `nnx.view`."""
-        if deterministic is not None:
-            self.deterministic = deterministic
-
-    @property
-    def _quantizer(self) -> Quantizer:
-        return Quantizer.of(self)
-
-    @property
-    def _initial(self) -> Variables:
-        return {name: getattr(self, f"initial_{name}")[...] for name in self._quantizer.names}
-
-
-def _shape_of_steps(
-    check: Checks, axis: int | None, num_features: Any, block_size: int | None
-) -> tuple[int, ...]:
-    if block_size is None:
-        return () if axis is None else (check.integer("num_features", num_features, 1),)
-    if axis is not None and not is_sequence(num_features):
-        check.refuse("num_features", "be the input's shape when block_size is given", num_features)
-    shape = (
-        () if axis is None else check.integers("num_features", num_features, len(num_features), 1)
-    )
-    return Sharing.parse(check, shape, axis, block_size).steps
+from jax_ops._lsq_grid import Init
+from jax_ops.nnx._lsq import LSQ, Label
 
 
 class Quantized(nnx.Module):
@@ -157,7 +20,7 @@ class Quantized(nnx.Module):
 
     _weights_name: ClassVar[str] = "kernel"
     # For a layer that was pickled without these.
-    block_size: int | None = None
+    block_size: BlockSize = None
     init_method: Init = "lsq"
 
     def __init__(
@@ -166,7 +29,7 @@ class Quantized(nnx.Module):
         weight_bits: int,
         input_bits: int | None = None,
         per_channel: bool = True,
-        block_size: int | None = None,
+        block_size: BlockSize = "auto",
         init: Init = "auto",
         axis_name: Hashable | None = None,
         convention: Convention = "lsq",
@@ -190,7 +53,7 @@ class Quantized(nnx.Module):
         weight_bits: int,
         input_bits: int | None,
         per_channel: bool,
-        block_size: int | None,
+        block_size: BlockSize,
         init: Init,
         axis_name: Hashable | None,
         convention: Convention,
@@ -200,13 +63,28 @@ class Quantized(nnx.Module):
         self.block_size, self.init_method = block_size, init
         self.axis_name, self.convention, self.implementation = axis_name, convention, implementation
         shape = self._weights.shape[len(self._stacked_axes) :]
-        options = quantizer.for_weights(self, shape, self._axes)
+        options = quantized.for_weights(self, shape, self._axes)
         if options["axis"] is not None:
             options["num_features"] = shape if options["block_size"] else shape[options["axis"]]
         self.weight_quantizer = LSQ(**options)
+        self.weight_quantizer._take_kernel()
         self.input_quantizer: LSQ | None = nnx.data(
-            None if input_bits is None else LSQ(**quantizer.for_inputs(self, self._example_rank))
+            None if input_bits is None else LSQ(**quantized.for_inputs(self, self._example_rank))
         )
+        self._label_quantizers()
+
+    def _label_quantizers(self, path: str = "") -> None:
+        unnamed = f"a {type(self).__name__} of shape {self._weights.shape}"
+        layer = f"the layer {path!r}" if path else unnamed
+        self.weight_quantizer._label = Label(f"the kernel of {layer}")
+        if self.input_quantizer is not None:
+            self.input_quantizer._label = Label(f"the input of {layer}")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not self.weight_quantizer._is_of_kernel:  # It was pickled in format 1.
+            self.weight_quantizer._take_kernel()
+            self._label_quantizers()
 
     @property
     def _axes(self) -> KernelAxes:
@@ -259,7 +137,8 @@ class QuantLinear(Quantized, nnx.Linear):
         input_bits: The bits of the input's codes, which are unsigned, with a zero point. None
             leaves the input as it is.
         per_channel: Whether the kernel has a step for each output channel.
-        block_size: For a step in each block of so many input features, in each channel.
+        block_size: For a step in each block of so many input features, in each channel. "auto" is
+            64 at 4 bits or fewer without `input_bits`, and otherwise None, which gives no blocks.
         init: How the first steps are chosen, as in `LSQ`.
         axis_name: A mapped axis whose members share the input's step.
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".

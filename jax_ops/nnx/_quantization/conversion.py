@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_ops._checks import Checks, Implementation
-from jax_ops._layers.quantizer import Init
+from jax_ops._layers.quantized import BlockSize
+from jax_ops._lsq_grid import Init
 from jax_ops.nnx._layers import ResBlock
+from jax_ops.nnx._lsq import LSQ, Label
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.kinds import (
     FORMS,
@@ -26,7 +28,8 @@ from jax_ops.nnx._quantized import Quantized
 
 Pattern = str | Sequence[str | int] | nnx.Module
 
-_DEFAULT_KINDS: Sequence[Kind] = ("linear", "conv")
+# A tied embedding gives the logits, and four bits there more than double a perplexity.
+_LEAST_BITS_OF_EMBEDDINGS = 8
 _check = Checks("quantize_model")
 
 
@@ -38,20 +41,22 @@ def quantize_model(
     skip: Iterable[Pattern] = (),
     per_channel: bool = True,
     axis_name: Hashable | None = None,
-    kinds: Sequence[Kind] | Kind | Literal["all"] = _DEFAULT_KINDS,
-    block_size: int | None = None,
+    kinds: Sequence[Kind] | Kind | Literal["all"] = "all",
+    block_size: BlockSize = "auto",
     init: Init = "auto",
     overrides: Mapping[Any, Mapping[str, Any]] | None = None,
     implementation: Implementation = "auto",
 ) -> Model:
-    """A copy of `model` in which the layers of some kinds are quantised, with their weights kept.
+    """A copy of `model` in which the layers are quantised, with their weights kept.
 
-    The steps are not set yet: `calibrate` sets them, or else the first training batch does. It
-    warns if over a tenth of the weights stay in floating point without your asking.
+    The steps are not set yet: `calibrate` sets them, or else the first training batch does. The
+    copy is in the model's mode. It warns if over a tenth of the weights are in layers of no known
+    kind.
 
     Args:
         model: An NNX module.
-        weight_bits: The bits of each kernel's codes.
+        weight_bits: The bits of each kernel's codes. Embeddings keep at least 8, unless `overrides`
+            names other bits for them.
         input_bits: The bits of each layer's input. None leaves the inputs as they are.
         skip: Submodules to leave as they are, with all that is in them: each a path such as
             "blocks.0.conv" or `("blocks", 0, "conv")`, a glob such as "blocks.*.conv", or the
@@ -60,7 +65,8 @@ def quantize_model(
         axis_name: A mapped axis whose members share the inputs' steps.
         kinds: "all", or some of "linear", "conv", "attention" (`LinearGeneral` and `Einsum`),
             "embed", "conv_transpose", "resblock" and "octree".
-        block_size: For a step in each block of so many input features, in each channel.
+        block_size: For a step in each block of so many input features, in each channel. "auto" is
+            64 for matrices of 4 bits or fewer without `input_bits`. None gives no blocks.
         init: How the first steps are chosen, as in `LSQ`.
         overrides: Maps paths and globs to other values of these keywords, for the layers there:
             all but `skip`, `kinds` and `overrides`. For each keyword, the last match wins.
@@ -80,7 +86,7 @@ def quantize_model(
     candidates = [own for own in weights if not {own.owner, own.path} & skipped]
     chosen = {own.path: own for own in candidates if own.kind in wanted}
     if not chosen:
-        layers = "a Linear or Conv" if kinds is _DEFAULT_KINDS else f"a layer of kinds {kinds!r}"
+        layers = "a Linear, a Conv or the like" if kinds == "all" else f"a layer of kinds {kinds!r}"
         _check.refuse(
             "model", f"have {layers} that is not skipped", _describe(candidates) or "none"
         )
@@ -93,19 +99,25 @@ def quantize_model(
         "axis_name": axis_name,
         "implementation": implementation,
     }
-    for path, own in _apply_overrides(model, list(chosen), keywords, overrides).items():
-        _convert(path, chosen[path].layer, own)
+    by_path = _defaults(copy, chosen, keywords)
+    _apply_overrides(model, by_path, overrides)
+    deterministic = _mode_of(model)
+    for path, own in by_path.items():
+        _convert(path, chosen[path].layer, own, deterministic)
+    for path, lsq in paths.modules(copy, LSQ).items():
+        if lsq._label is LSQ._label and path:
+            lsq._label = Label(f"the layer {path!r}")
+    _check_spectral_norms(copy)
     for path, block in paths.modules(copy, ResBlock).items():
         _unfuse_if_needed(path, block)
 
     # Whoever names the kinds has asked for the other kinds to stay as they are.
-    left = [own for own in candidates if not (own.kind and isinstance(own.layer, Quantized))]
-    unasked = [own for own in left if kinds is _DEFAULT_KINDS or own.kind is None]
+    unasked = [own for own in candidates if own.kind is None]
     if 10 * count(unasked) > count(weights):
         warnings.warn(
             f"quantize_model: {count(unasked) / count(weights):.0%} of the weights stay in "
-            f"floating point: {_describe(unasked)}. Name the kinds that you want in `kinds`, or "
-            "list what should stay in `skip`.",
+            f"floating point: {_describe(unasked)}. Round them with an `LSQ` of your own, or "
+            "list them in `skip`.",
             stacklevel=2,
         )
     return copy
@@ -136,11 +148,48 @@ def _describe(weights: list[Weights]) -> str:
     return " and ".join(parts)
 
 
-def _apply_overrides(
-    model: nnx.Module, chosen: list[str], keywords: dict[str, Any], overrides: Any
+def _defaults(
+    model: nnx.Module, chosen: Mapping[str, Weights], keywords: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """The keywords of each chosen layer."""
+    """The keywords of each chosen layer, before any overrides."""
+    embeddings = {id(own.variable) for own in weights_of(model) if own.kind == "embed"}
+    normalised = {
+        id(layer)
+        for wrapper in paths.modules(model, nnx.SpectralNorm).values()
+        for layer in paths.modules(wrapper).values()
+    }
     by_path = {path: dict(keywords) for path in chosen}
+    for path, own in chosen.items():
+        if id(own.variable) in embeddings:
+            bits = _check.integer("weight_bits", keywords["weight_bits"], 2)
+            by_path[path]["weight_bits"] = max(bits, _LEAST_BITS_OF_EMBEDDINGS)
+        if id(own.layer) in normalised and keywords["block_size"] == "auto":
+            by_path[path]["block_size"] = None
+    return by_path
+
+
+def _check_spectral_norms(model: nnx.Module) -> None:
+    """It would normalise every parameter that has two axes or more, also one of steps."""
+    for path, wrapper in paths.modules(model, nnx.SpectralNorm).items():
+        for lsq in paths.modules(wrapper, LSQ).values():
+            if lsq.block_size is not None:
+                expected = "be in skip or have no blocks, since it is a SpectralNorm"
+                _check.refuse(repr(path), expected, f"blocks of {lsq.block_size}")
+
+
+def _mode_of(model: nnx.Module) -> bool | None:
+    """Whether it is in evaluation. Without a dropout or a batch norm, `eval()` leaves no trace."""
+    flags = [
+        flag
+        for module in paths.modules(model).values()
+        for name in ("deterministic", "use_running_average")
+        if isinstance(flag := getattr(module, name, None), bool)
+    ]
+    return all(flags) if flags else None
+
+
+def _apply_overrides(model: nnx.Module, by_path: dict[str, dict[str, Any]], overrides: Any) -> None:
+    keywords = next(iter(by_path.values()))
     if overrides is not None and not isinstance(overrides, Mapping):
         _check.refuse("overrides", "be a mapping", type(overrides).__name__, TypeError)
     for pattern, changes in (overrides or {}).items():
@@ -154,10 +203,9 @@ def _apply_overrides(
             )
         for path in matches:
             by_path[path].update(changes)
-    return by_path
 
 
-def _convert(path: str, layer: Any, keywords: dict[str, Any]) -> None:
+def _convert(path: str, layer: Any, keywords: dict[str, Any], deterministic: bool | None) -> None:
     if type(layer) not in FORMS:
         plain = next(base.__name__ for base in FORMS if isinstance(layer, base))
         expected = f"be in skip, since it is not a plain {plain}"
@@ -166,7 +214,9 @@ def _convert(path: str, layer: Any, keywords: dict[str, Any]) -> None:
     if isinstance(layer, QuantBlockLayer):
         layer.taps = () if path.endswith("time_emb_proj") else layer._weights.shape[-4:-2]
     layer._quantize(**keywords, convention="lsq")
+    layer._label_quantizers(path)
     for quantizer in filter(None, (layer.weight_quantizer, layer.input_quantizer)):
+        quantizer.deterministic = deterministic
         for _, variable in nnx.to_flat_state(nnx.state(quantizer)):
             variable.set_value(jnp.zeros(layer._stacked_axes + variable.shape, variable.dtype))
 

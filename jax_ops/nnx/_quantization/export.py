@@ -10,10 +10,13 @@ from flax import nnx
 
 from jax_ops._checks import Checks
 from jax_ops._lsq import lsq_quantize
+from jax_ops.nnx._lsq import LSQ
 from jax_ops.nnx._parameters import read_parameters
 from jax_ops.nnx._quantization import paths
+from jax_ops.nnx._quantization.kernel_steps import check_fit
 from jax_ops.nnx._quantization.kinds import QuantEmbed
-from jax_ops.nnx._quantized import LSQ, Quantized
+from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
+from jax_ops.nnx._quantized import Quantized
 
 Arrays = dict[str, np.ndarray]
 
@@ -24,7 +27,7 @@ def export_quantized(model: nnx.Module) -> dict[str, Arrays]:
     The kernel is `(codes - zero_point) * step`, and its codes have `bits` bits. In a layer with
     blocks, first repeat each step and zero point `block_size` times along `block_axis`. A layer may
     also have a float `bias` and, if it quantises its input, `input_step`, `input_zero_point` and
-    `input_bits`.
+    `input_bits`. Steps that are missing, or that do not fit their weights, are an error.
 
     Args:
         model: An NNX module with quantised layers, as from `quantize_model`.
@@ -36,7 +39,7 @@ def export_quantized(model: nnx.Module) -> dict[str, Arrays]:
 
 def quantized_layers(check: Checks, model: nnx.Module) -> dict[str, Quantized]:
     paths.check_model(check, model)
-    if not (layers := paths.modules(model, Quantized)):
+    if not (layers := paths.modules(with_kernels_as_used(model), Quantized)):
         check.refuse("model", "have a quantised layer (see quantize_model)", "none")
     return layers
 
@@ -61,6 +64,7 @@ def export_layer(check: Checks, path: str, layer: Quantized) -> Arrays:
         check.refuse(name, "have a mask of zeros and ones", "other values")
     if not all(np.isfinite(array).all() for array in (layer._weights[...], *arrays.values())):
         check.refuse(name, "have finite weights and steps", "some that are not")
+    check_fit(check, name, layer, arrays["step"].reshape(layer.weight_quantizer.fitted.shape))
     return arrays
 
 
@@ -72,7 +76,7 @@ def grid_of(lsq: LSQ, initial: Any) -> tuple[jax.Array, jax.Array]:
 def _arrays_of(layer: Any) -> dict[str, jax.Array]:
     kernel, lsq = layer._weights[...], layer.weight_quantizer
     own = lsq._quantizer
-    step, zero_point = grid_of(lsq, own.observe(kernel, lsq._initial))
+    step, zero_point = grid_of(lsq, lsq._observe(kernel, is_training=False))
     codes = lsq_quantize(kernel, step, zero_point, **own.arguments)
     if getattr(layer, "mask", None) is not None:
         codes = jnp.where(layer.mask != 0, codes, 0)

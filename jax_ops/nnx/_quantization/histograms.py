@@ -44,9 +44,9 @@ def empty(steps: int, bins: int) -> Summary:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def summarise(x: jax.Array, sharing: Sharing, bins: int) -> Summary:
-    """Values that are not finite count as zeros, which every grid holds, and which get no bin."""
+    """Values that are not finite become zeros, which every grid holds, and which get no bin."""
     axes = sharing.shared_axes
-    elements = sharing.group(jnp.ones(x.shape, jnp.float32)).sum(axes)
+    elements = sharing.group(jnp.isfinite(x).astype(jnp.float32)).sum(axes)
     x = sharing.group(jnp.where(jnp.isfinite(x), x, 0)).astype(jnp.float32)
     low, high = x.min(axes, initial=0), x.max(axes, initial=0)
     _, exponent = jnp.frexp(jnp.maximum(jnp.maximum(high, -low), LEAST_STEP))

@@ -12,9 +12,10 @@ import jax_ops
 from jax_ops import _group_norm, _image_conv
 from jax_ops._checks import Checks
 from jax_ops._layers import common, resblock
-from jax_ops._layers.quantizer import KernelAxes
+from jax_ops._layers.quantized import KernelAxes
 from jax_ops._resblock import modulate
 from jax_ops.nnx._layers import ResBlock
+from jax_ops.nnx._lsq import LSQ
 from jax_ops.nnx._octree import OctreeConv, OctreeDeconv
 from jax_ops.nnx._parameters import Parameters, read_parameters
 from jax_ops.nnx._quantization.paths import modules
@@ -203,6 +204,8 @@ def weights_of(model: nnx.Module) -> list[Weights]:
     """Of a user's own layers, every parameter with two axes or more counts."""
     found = []
     for path, layer in modules(model).items():
+        if isinstance(layer, LSQ):
+            continue
         kind = next((form.kind for base, form in FORMS.items() if isinstance(layer, base)), None)
         for name, variable in vars(layer).items():
             if not isinstance(variable, nnx.Variable):
@@ -211,7 +214,7 @@ def weights_of(model: nnx.Module) -> list[Weights]:
             is_matrix = isinstance(variable, nnx.Param) and len(getattr(variable, "shape", ())) > 1
             if kind and name in ("kernel", "embedding"):
                 found.append(Weights(path, path, layer, kind, variable))
-            elif is_matrix and name not in ("bias", "scale", "zero_point"):
+            elif is_matrix and name not in ("bias", "scale"):
                 found.append(Weights(f"{path}.{name}".lstrip("."), path, layer, None, variable))
     return found
 

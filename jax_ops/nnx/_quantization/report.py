@@ -12,6 +12,7 @@ from jax_ops._checks import Checks
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.export import for_each_in_stack
 from jax_ops.nnx._quantization.kinds import Weights, count, weights_of
+from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
 from jax_ops.nnx._quantized import Quantized
 
 
@@ -66,7 +67,7 @@ def quantization_report(model: nnx.Module) -> QuantizationReport:
         0.75
     """
     paths.check_model(Checks("quantization_report"), model)
-    weights = weights_of(model)
+    weights = weights_of(with_kernels_as_used(model))
     rows = tuple(map(_row, weights))
     quantized = [own for own, row in zip(weights, rows, strict=True) if row.bits]
     return QuantizationReport(rows, count(quantized) / max(count(weights), 1))
