@@ -15,12 +15,15 @@ import test_resblock
 from jax._src import xla_bridge
 from jax.experimental import topologies
 
+import jax_ops
 from contract import from_every_contract
 from jax_ops._ffi import backends
+from jax_ops._refusal import refuse_if
 from sharding import collectives, with_gradients
-from support import own_kernels
+from support import kernel_calls, own_kernels
 
 # As XLA's GpuTargetConfigProto. The figures are those of NVIDIA's data sheet for the SXM5 card.
+# Without the card's two versions, XLA would keep every custom call out of CUDA graphs.
 H100 = f"""
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -28,6 +31,8 @@ runtime_version {{ major: 13 }}
 dnn_version_info {{ major: 9 minor: 12 }}
 gpu_device_info {{
   cuda_compute_capability {{ major: 9 }}
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
   core_count: 132
   fpus_per_core: 128
   clock_rate_ghz: 1.98
@@ -71,7 +76,7 @@ def mesh_of(kind, shape, names):
     return jax.sharding.Mesh(np.reshape(CARDS[: math.prod(shape)], shape), names, types)
 
 
-def compile_on(mesh, function, args, specs=None):
+def compile_on(mesh, function, args, specs=None, **options):
     def abstract(tree, spec):
         sharding = jax.NamedSharding(mesh, spec)
         return jax.tree.map(
@@ -80,7 +85,7 @@ def compile_on(mesh, function, args, specs=None):
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         placed = map(abstract, args, specs or [jax.P()] * len(args))
-        compiled = jax.jit(function).lower(*placed).compile()
+        compiled = jax.jit(function).lower(*placed).compile(options)
     check_calls(compiled.as_text())
     return compiled
 
@@ -110,7 +115,7 @@ def check_calls(text):
     types = dict(re.findall(r"^ *(?:ROOT )?(%\S+) = (\S+) ", text, re.M))
     for line in text.splitlines():
         pattern = r' = (.*) custom-call\((.*?)\), custom_call_target="jax_ops_(\w+)"'
-        if not (found := re.search(pattern, line)):
+        if not (found := re.search(pattern, line)) or backends.REFUSAL in line:
             continue
         results, names, kernel = found.groups()
         operands = buffers_in(" ".join(types[name] for name in re.findall(r"%[\w.-]+", names)))
@@ -122,13 +127,50 @@ def check_calls(text):
         assert scratch == max(needed, 1), line
 
 
+def with_every_graph(folder):
+    """Options that have XLA capture even the shortest run of kernels, and write its thunks down."""
+    return {"xla_dump_to": str(folder), "xla_gpu_graph_min_graph_size": 1}
+
+
+def calls_by_capture(folder):
+    """How many custom calls lie inside CUDA graphs, and how many outside."""
+    (path,) = folder.glob("*.thunk_sequence_after_thunk_passes.txt")
+    inside, outside, graph_indent = 0, 0, math.inf
+    for spaces, kind in re.findall(r"^( *)\d+: (k\w+)", path.read_text(), re.M):
+        if len(spaces) > graph_indent:
+            inside += kind == "kCustomCall"
+        else:
+            outside += kind == "kCustomCall"
+            graph_indent = len(spaces) if kind == "kCommandBuffer" else math.inf
+    return inside, outside
+
+
 @each("case", CASES)
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
-def test_one_card(case, name, rng):
+def test_one_card(case, name, rng, tmp_path):
     inputs, _ = case.sample(rng, jnp.dtype(name))
     step = case.with_gradients(case.function("auto"))
-    compiled = compile_on(mesh_of("Auto", (1,), ("a",)), step, inputs)
+    compiled = compile_on(mesh_of("Auto", (1,), ("a",)), step, inputs, **with_every_graph(tmp_path))
     assert own_kernels(compiled.as_text()) == sorted(case.kernels)
+    assert calls_by_capture(tmp_path) == (len(kernel_calls(compiled.as_text())), 0)
+
+
+@pytest.mark.parametrize("cards", [1, 4])
+@pytest.mark.parametrize("captured", ["", "CONDITIONAL,WHILE"], ids=["default", "branches"])
+def test_a_refusal_stays_out_of_the_graphs_around_it(cards, captured, tmp_path):
+    """XLA calls a handler to record it in a graph, so this one would fail with no fault."""
+
+    def step(x):
+        x = jax_ops.lsq(x, 1, qmin=0, qmax=3)
+        return jax_ops.lsq(refuse_if({"too large": x > 2}, x), 2, qmin=0, qmax=3)
+
+    options = with_every_graph(tmp_path)
+    if captured:
+        options["xla_gpu_enable_command_buffer"] = f"FUSION,CUSTOM_CALL,{captured}"
+    x = np.ones((8, 100), np.float32)
+    compiled = compile_on(mesh_of("Auto", (cards,), ("a",)), step, [x], [jax.P("a")], **options)
+    assert kernel_calls(compiled.as_text()) == ["lsq_forward", "lsq_forward", "refuse"]
+    assert calls_by_capture(tmp_path) == (2, 1)
 
 
 @each("case", CASES)
