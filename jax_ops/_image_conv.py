@@ -15,21 +15,15 @@ import numpy as np
 
 from jax_ops import _ffi
 from jax_ops._checks import wide_dtype
-from jax_ops._xla_tricks import keep_whole, keep_whole_on_mesh, not_folded, straight_through
+from jax_ops._xla_tricks import keep_whole, not_folded, straight_through
 
 Precision = jax.lax.PrecisionLike
 Convolve = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def plain(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
-    """As `twin` for a kernel in the dtype of `x`, but with only primitives that jax2onnx knows."""
-    convolve = functools.partial(_direct, precision=precision)
-    return _keeping_maps_whole(convolve, x, kernel, keep_whole_on_mesh)
-
-
 def twin(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
     """NHWC images by an HWIO kernel, with JAX's own gradients."""
-    convolve = functools.partial(_direct, precision=precision)
+    convolve = functools.partial(direct, precision=precision)
     return _keeping_maps_whole(functools.partial(_in_dtype_of_images, convolve), x, kernel)
 
 
@@ -68,16 +62,14 @@ def _margins(kernel: jax.Array) -> list[tuple[int, int]]:
     return [((extent - 1) // 2, extent // 2) for extent in kernel.shape[:2]]
 
 
-def _keeping_maps_whole(
-    convolve: Convolve, x: jax.Array, kernel: jax.Array, whole: Any = keep_whole
-) -> jax.Array:
+def _keeping_maps_whole(convolve: Convolve, x: jax.Array, kernel: jax.Array) -> jax.Array:
     """XLA miscompiles some convolutions that are sharded along anything but the batch.
 
     The norms need each sample whole in any case.
     """
-    x = whole(x, (1, 2, 3), beside=kernel)
-    kernel = whole(kernel, range(4), beside=x)
-    return whole(convolve(x, kernel), (1, 2, 3))
+    x = keep_whole(x, (1, 2, 3), beside=kernel)
+    kernel = keep_whole(kernel, range(4), beside=x)
+    return keep_whole(convolve(x, kernel), (1, 2, 3))
 
 
 def _gradient_dtype(images: jax.Array, kernel: jax.Array) -> np.dtype:
@@ -95,7 +87,7 @@ def _in_dtype_of_images(convolve: Convolve, images: jax.Array, kernel: jax.Array
     return straight_through(y, slope_of=widened.astype(y.dtype))
 
 
-def _direct(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
+def direct(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
     if kernel.shape[:2] == (1, 1):
         # Under vmap, XLA miscompiles this convolution if the members' kernels are sharded.
         return jnp.dot(x, kernel[0, 0], precision=precision)
@@ -146,9 +138,9 @@ def _twin(images: jax.Array, kernel: jax.Array, options: _Options) -> tuple[jax.
 
     def in_best_form(images: jax.Array, kernel: jax.Array) -> jax.Array:
         if not options.ensemble:
-            return apply(_direct, images, kernel)
-        by_taps, direct = (functools.partial(apply, form) for form in (_by_taps, _direct))
-        return jax.lax.platform_dependent(images, kernel, cpu=by_taps, default=direct)
+            return apply(direct, images, kernel)
+        cpu, default = (functools.partial(apply, form) for form in (_by_taps, direct))
+        return jax.lax.platform_dependent(images, kernel, cpu=cpu, default=default)
 
     return (_in_dtype_of_images(in_best_form, images, kernel),)
 
@@ -202,7 +194,7 @@ def _gradient_twin(
     dtype = _gradient_dtype(x, kernel)
 
     def convolve(kernel: jax.Array) -> jax.Array:
-        return _direct(x.astype(dtype), kernel.astype(dtype), options.precision)
+        return direct(x.astype(dtype), kernel.astype(dtype), options.precision)
 
     return jax.linear_transpose(convolve, kernel)(dy.astype(dtype))
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jax_ops import _ffi
 from jax_ops._checks import ArrayOrList, Checks, Implementation, allows_fast_products, wide_dtype
 from jax_ops._row_moves import as_int32, gather, is_present, scatter_add
+from jax_ops._xla_tricks import straight_through
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Options(_ffi.Options):
     symmetric: bool = False
     groups: int = 1
     has_bias: bool = False
+    # Whether a wide weight is rounded to the features' dtype, for a GPU's half-precision products.
+    # Its gradient stays wide.
+    rounds_weight: bool = False
 
     def attributes(self) -> dict[str, int]:
         exact = not allows_fast_products(self.precision)
@@ -83,6 +87,8 @@ def convolve(
     """The convolution or its transpose. The rows where `biased` is True get `bias`."""
     wide = wide_dtype(x.dtype)
     weight = weight if weight.dtype == x.dtype else weight.astype(wide)
+    if options.rounds_weight and weight.dtype != x.dtype:
+        weight = straight_through(weight.astype(x.dtype).astype(wide), slope_of=weight)
     bias = None if bias is None else bias.astype(wide)
     options = dataclasses.replace(options, has_bias=bias is not None)
 
@@ -208,10 +214,13 @@ def _native_forward(
     features: jax.Array, weight: jax.Array, table: jax.Array, extra: Any, options: Options
 ) -> tuple[jax.Array, tuple[Any, ...]]:
     kernels = _KERNELS[features.ndim]
+    # The kernels for narrow groups take only a wide weight.
+    is_rounded = options.rounds_weight and features.ndim == 2
+    operand = weight.astype(features.dtype) if is_rounded else weight
     if options.transposed:
-        (result,) = kernels.transposed(weight, features, table, *extra, options=options)
+        (result,) = kernels.transposed(operand, features, table, *extra, options=options)
     else:
-        (result,) = kernels.forward(features, weight, table, *extra, options=options)
+        (result,) = kernels.forward(features, operand, table, *extra, options=options)
     return result, (features, weight, table, extra[1] if extra else None)
 
 

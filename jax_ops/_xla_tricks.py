@@ -46,25 +46,15 @@ def keep_whole(x: jax.Array, axes: Container[int], beside: Any = ()) -> jax.Arra
     In jax 0.10.2, XLA miscompiles some sharded convolutions, gathers and scatters. JAX's own
     constraint needs the mesh, which `jit(in_shardings=...)` does not show while it traces.
     """
-    if not _mesh_in_sight(x, beside).empty:
-        return keep_whole_on_mesh(x, axes, beside)
-    return _keep_whole_p.bind(x, is_whole=tuple(axis in axes for axis in range(x.ndim)))
-
-
-def keep_whole_on_mesh(x: jax.Array, axes: Container[int], beside: Any = ()) -> jax.Array:
-    """`keep_whole` with none of our primitives. It does nothing unless a mesh is in sight."""
-    mesh = _mesh_in_sight(x, beside)
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves((x, beside))]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None:
+        return _keep_whole_p.bind(x, is_whole=tuple(axis in axes for axis in range(x.ndim)))
     if not mesh.auto_axes:
         return x
     spec = jax.P(*(None if axis in axes else jax.P.UNCONSTRAINED for axis in range(x.ndim)))
     return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
-
-
-def _mesh_in_sight(*arrays: Any) -> jax.sharding.AbstractMesh:
-    """That of `jax.set_mesh` or of an array's type, or else an empty one."""
-    meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
-    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 def _batch_keep_whole(

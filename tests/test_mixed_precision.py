@@ -13,7 +13,7 @@ import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
 from contract import from_every_contract
-from support import assert_close, f64, normal
+from support import assert_close, assert_equal, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -109,7 +109,34 @@ def test_the_layers_of_a_block(library, rng):
     assert_not_rounded(jax.jit(jax.grad(loss))(params), jnp.bfloat16)
 
 
-OPS = "group_norm", "lsq", "prroi", "sparse_conv", "octree_conv", "batch_norm"
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_block_whose_inputs_are_quantised(rng):
+    x, temb = normal(rng, (2, 8, 8, 4)), normal(rng, (2, 3), jnp.bfloat16)
+    options = OPTIONS | {"dtype": jnp.bfloat16, "temb_features": 3, "rngs": nnx.Rngs(0)}
+    block = jax_ops.nnx.ResBlock(4, 6, **options)
+    block = jax_ops.nnx.quantize_model(block, weight_bits=8, input_bits=8, kinds="all")
+    loss = lambda block: jnp.sin(block(x, temb).astype(jnp.float32)).sum()  # noqa: E731
+    found = nnx.jit(nnx.grad(loss))(block)
+    layers = "conv1", "conv2", "conv_shortcut", "time_emb_proj"
+    assert_not_rounded([found[n][p] for n in layers for p in ("kernel", "bias")], jnp.bfloat16)
+
+
+@pytest.mark.parametrize(("name", "groups"), [("OctreeConv", 1), ("OctreeDeconv", 8)])
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_octrees_layers(name, groups, implementation, rng):
+    tree = jax_ops.build_octree(rng.uniform(-1, 1, (200, 3)), 3)
+    options = {"groups": groups, "implementation": implementation}
+    layer = getattr(jax_ops.nnx, name)(8, 8, **options, dtype=jnp.float16, rngs=nnx.Rngs(0))
+    op = jax_ops.octree_conv if name == "OctreeConv" else jax_ops.octree.octree_deconv
+    x, kernel = 300 + normal(rng, (tree.num_rows(3), 8), np.float16), layer.kernel[...]
+    assert_equal(layer(x, tree, 3), op(x, kernel.astype(x.dtype), tree, 3, **options))
+    found = nnx.grad(lambda layer: layer(x, tree, 3).astype(jnp.float32).sum())(layer)
+    expected = jax.grad(lambda w: op(np.float32(x), w, tree, 3, **options).sum())(kernel)
+    assert expected.max() > 65504
+    assert_close(found["kernel"][...], expected)
+
+
+OPS = "group_norm", "lsq", "prroi", "sparse_conv", "octree_conv", "octree_toolkit-pad", "batch_norm"
 CASES = {name: case for name, case in from_every_contract("cases").items() if name.startswith(OPS)}
 
 

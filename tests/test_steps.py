@@ -155,6 +155,14 @@ def test_evaluation_without_an_inputs_step_is_an_error_that_names_the_layer(way)
     assert error(np.asarray(WAYS[way](model, X)), mlp()(X)) < 0.03
 
 
+def test_calibrate_names_the_loss_of_a_model_in_a_failed_call():
+    (model := quantize_model(mlp(width=128), weight_bits=8, input_bits=8)).eval()
+    with refused("has no step yet"):
+        np.asarray(call_and_keep(model, np.tile(X, 8)))
+    with pytest.raises(ValueError, match=r"^calibrate: `nnx.jit` has replaced the model's arrays"):
+        calibrate(model, [np.tile(X, 8)])
+
+
 def test_a_model_that_a_program_closes_over_exports_without_a_check():
     (model := calibrated(mlp(), implementation="xla")).eval()
     assert kernel_calls(jax.export.export(jax.jit(lambda x: model(x)))(X).mlir_module()) == []

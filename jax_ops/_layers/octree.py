@@ -13,7 +13,7 @@ from jax_ops._checks import AnyArray, Checks, Implementation, wide_dtype
 from jax_ops._group_norm import parse_groups
 from jax_ops._layers import common
 from jax_ops._row_moves import gather
-from jax_ops.octree import Octree, octree_conv, octree_deconv
+from jax_ops.octree import Octree, _conv
 from jax_ops.octree._features import Place, parse_features
 from jax_ops.octree._pool import cloud_means
 from jax_ops.octree._tables import parse_kernel
@@ -67,10 +67,10 @@ def convolve(
     layer: ConvConfig, x: ArrayLike, params: Variables, octree: Octree, depth: int
 ) -> jax.Array:
     x, params = common.promote(layer, x, params)
-    op = octree_deconv if layer._transposed else octree_conv
-    return op(
+    return _conv.convolve(
+        layer._transposed,
         x,
-        params["kernel"].astype(x.dtype),
+        params["kernel"],
         octree,
         depth,
         kernel_size=layer.kernel_size,
@@ -80,6 +80,7 @@ def convolve(
         groups=layer.groups,
         precision=layer.precision,
         implementation=layer.implementation,
+        rounds_weight=True,
     )
 
 

@@ -56,7 +56,7 @@ def octree_conv(
         (2, 16)
     """
     arguments = kernel_size, stride, nonempty, bias, groups, precision, implementation
-    return _convolve(False, x, weight, octree, depth, *arguments)
+    return convolve(False, x, weight, octree, depth, *arguments)
 
 
 def octree_deconv(
@@ -94,10 +94,10 @@ def octree_deconv(
         `(rows, Cout)` in the dtype of `x`, with zeros on padding.
     """
     arguments = kernel_size, stride, nonempty, bias, groups, precision, implementation
-    return _convolve(True, x, weight, octree, depth, *arguments)
+    return convolve(True, x, weight, octree, depth, *arguments)
 
 
-def _convolve(
+def convolve(
     transposed: bool,
     x: Any,
     weight: Any,
@@ -110,6 +110,7 @@ def _convolve(
     groups: Any,
     precision: Any,
     implementation: Any,
+    rounds_weight: bool = False,
 ) -> jax.Array:
     check = Checks("octree_deconv" if transposed else "octree_conv")
     x, weight = check.floats("x", x), check.floats("weight", weight)
@@ -140,6 +141,7 @@ def _convolve(
         transposed=transposed,
         symmetric=stride == 1 and 2 not in extents,
         groups=groups,
+        rounds_weight=rounds_weight,
     )
     options = _Options(sparse, fine, extents, stride, nonempty)
     return _octree_conv(x, weight, bias, octree, options=options)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops import _ffi
-from jax_ops._checks import ArrayOrList, Checks, wide_dtype
+from jax_ops._checks import FLOAT_DTYPES, ArrayOrList, Checks, wide_dtype
 from jax_ops._row_moves import gather, scatter_add
 from jax_ops.octree._features import Place, check_rows, parse_features, parse_place
 from jax_ops.octree._tables import parse_kernel
@@ -48,12 +48,14 @@ def pad(x: ArrayOrList, octree: Octree, depth: int, *, value: ArrayLike = 0) -> 
 @_ffi.jit_op(keeps_sharding_of="no axes")
 def _pad(x: jax.Array, value: jax.Array, octree: Octree, depth: int) -> jax.Array:
     empty = octree.mask(depth) & (octree.children(depth) < 0)
+    # A learned value's gradient is a long sum, which half precision must not round.
+    dtype = wide_dtype(x.dtype) if x.dtype in FLOAT_DTYPES else x.dtype
     spread, filling = _ffi.batched_together(
-        gather(x, nonempty_ranks(octree, depth)), value.astype(x.dtype)
+        gather(x, nonempty_ranks(octree, depth)), value.astype(dtype)
     )
     for extent in reversed(spread.shape):  # Not a broadcast, for the order of the gradient's sum.
         filling = _ffi.repeat(filling, extent)
-    return jnp.where(along_rows(empty, x), filling, spread)
+    return jnp.where(along_rows(empty, x), filling.astype(x.dtype), spread)
 
 
 def depad(x: ArrayOrList, octree: Octree, depth: int) -> jax.Array:

@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax2onnx.plugins._patching import AssignSpec, apply_patches
 
-from jax_ops import _dropout
+from jax_ops import _dropout, _image_conv
 from jax_ops.nnx._onnx import pooling
 
 _jaxs_resize = jax.image.resize
@@ -83,6 +83,11 @@ def _downscale(x: Any, rate: Any, options: None) -> jax.Array:
     return (x.astype(np.float32) * (1 - rate).astype(np.float32)).astype(x.dtype)
 
 
+def _convolve(x: Any, kernel: Any, precision: Any) -> jax.Array:
+    """Without the primitives that serve only sharding and gradients."""
+    return _image_conv.direct(x, kernel.astype(x.dtype), precision)
+
+
 @contextlib.contextmanager
 def in_place() -> Iterator[None]:
     """For use while jax2onnx traces, on top of its own replacements."""
@@ -92,6 +97,7 @@ def in_place() -> Iterator[None]:
         AssignSpec(nnx, "max_pool", pooling.max_pool),
         AssignSpec(jax.image, "resize", _resize),
         AssignSpec(_dropout, "_downscale", _downscale),
+        AssignSpec(_image_conv, "twin", _convolve),
     ]
     with apply_patches(specs):
         yield

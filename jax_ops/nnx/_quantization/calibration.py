@@ -61,6 +61,7 @@ def calibrate(
         _check.refuse("batches", expected, type(batches).__name__, TypeError)
     if not (quantizers := paths.modules(model, LSQ)):
         _check.refuse("model", "have a quantised layer (see quantize_model)", "none")
+    _refuse_failed_arrays(model)
     if not _check.flag("overwrite", overwrite):
         _refuse_learned_steps(quantizers)
     copy, records = observers.attach(model, method)
@@ -72,6 +73,17 @@ def calibrate(
     for path, statistics in fitted.items():
         if statistics is not None:
             _store(quantizers[path], statistics)
+
+
+def _refuse_failed_arrays(model: nnx.Module) -> None:
+    """Otherwise the error that asked for calibration would come again from here."""
+    try:
+        jax.block_until_ready(nnx.state(model))
+    except jax.errors.JaxRuntimeError as error:
+        raise ValueError(
+            "calibrate: `nnx.jit` has replaced the model's arrays by those of a call that failed. "
+            "Quantise or restore the model again, and calibrate it before you call it."
+        ) from error
 
 
 def _refuse_learned_steps(quantizers: Mapping[str, LSQ]) -> None:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 import jax_ops
 from jax_ops import _group_norm, _image_conv
-from jax_ops._checks import Checks
+from jax_ops._checks import Checks, wide_dtype
 from jax_ops._layers import common, resblock
 from jax_ops._layers.quantized import KernelAxes
 from jax_ops._resblock import modulate
@@ -136,14 +136,17 @@ class UnfusedResBlock(ResBlock):
         def linear(name: str, x: jax.Array) -> jax.Array:
             if isinstance(layer := getattr(self, name), QuantBlockLayer):
                 x = layer._quantize_input(x)
-            kernel, bias = params[name]["kernel"].astype(x.dtype), params[name].get("bias")
+            kernel, bias = params[name]["kernel"], params[name].get("bias")
+            # In the wide dtype, the parameters' gradients are not rounded to that of x.
+            wide = wide_dtype(x.dtype)
             if kernel.ndim == 2:
-                y = jnp.dot(x, kernel, precision=self.precision)
+                y = jnp.dot(x.astype(wide), kernel.astype(wide), precision=self.precision)
             else:
-                y = _image_conv.plain(x, kernel, self.precision)
-            return (
-                y if bias is None else y + jnp.expand_dims(bias.astype(y.dtype), range(y.ndim - 1))
-            )
+                y = _image_conv.twin(x, kernel, self.precision).astype(wide)
+            if bias is not None:
+                y += jnp.expand_dims(bias.astype(wide), range(y.ndim - 1))
+            # The time's gradient is a sum over the pixels, so it stays wide too.
+            return y if kernel.ndim == 2 else y.astype(x.dtype)
 
         first, second = (
             (params[name]["scale"], params[name]["bias"]) for name in ("norm1", "norm2")
