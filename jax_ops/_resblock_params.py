@@ -47,6 +47,7 @@ def resblock_params_from_torch(state_dict: Mapping[str, Any], prefix: str = "") 
     """
     check = Checks("resblock_params_from_torch")
     prefix, arrays = _state_dict.entries_under(check, state_dict, prefix)
+    _state_dict.refuse_resampling_block(check, state_dict, prefix)
     entries = {}
     for key, array in arrays.items():
         layer, _, name = key.rpartition(".")

@@ -128,4 +128,5 @@ def fail_among_collectives(kind, repeats):
 @pytest.mark.parametrize("kind", ["Auto", "Manual", "Manual+Auto"])
 def test_no_device_is_left_waiting_in_a_collective(kind):
     """In a process of its own, since XLA aborts one that waits too long."""
+    mesh_of("Auto")  # It skips the test where there are too few devices.
     run_function(fail_among_collectives, kind, 30)

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 from test_resblock import state_dict
 
+from jax_ops import resblock_params_from_torch
 from jax_ops.nnx import QuantLinear, ResBlock, load_torch_state
 from support import assert_close, assert_equal, load, normal, peer, recorded
 
@@ -149,3 +150,5 @@ def test_a_block_of_diffusers_that_resamples_is_refused(option):
     load_torch_state(block, theirs.state_dict(), "0")
     with pytest.raises(ValueError, match=f"^load_torch_state: 1 must .*{option}=True"):
         load_torch_state(block, theirs.state_dict(), "1")
+    with pytest.raises(ValueError, match=f"^resblock_params_from_torch: 1 must .*{option}=True"):
+        resblock_params_from_torch(theirs.state_dict(), "1")

@@ -139,9 +139,10 @@ def check_newest(folder: pathlib.Path, python: str) -> None:
         of_the_kernels = "test_edges or mismatched or (test_every_dtype and not float16)"
         chosen = f"({chosen}) and {KERNELS_ONLY} and not ({of_the_kernels})"
     place.python(*pytest, *files, "-k", chosen)
+    place.python(*pytest, "tests/test_refusal.py")
 
     place.install(f"{wheel}[flax]", "optax", "orbax-checkpoint")  # It may need an earlier JAX.
-    place.python(*pytest, "tests/test_layers.py")
+    place.python(*pytest, "tests/test_layers.py", "tests/test_steps.py")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (oldest,) = (each for each in project["dependencies"] if each.startswith("jax>="))
