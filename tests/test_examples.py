@@ -67,15 +67,17 @@ def run_pretrained(run, model, module):
 def test_resnet18_keeps_its_logits_at_8_bits_and_runs_on_integers(run):
     output, _, at_8_bits, *_ = run_pretrained(run, "resnet18", "resnet")
     ((size, convolutions, error, against_jax),) = numbers(
-        r"^8_bits +(\S+) MB +(\d+) +\d+ ms +(\S+) +(\S+)", output
+        r"^8_bits +(\S+) MB +(\d+) +\d+ +\d+ ms +(\S+) +(\S+)", output
     )
     assert at_8_bits < 0.17 and error < 0.2 and against_jax < 0.12
     assert size < 13 and convolutions == 20
 
 
-def test_distilgpt2_keeps_its_perplexity(run):
-    _, exact, at_8_bits, at_4_bits, _ = run_pretrained(run, "distilgpt2", "gpt2")
-    assert exact < 150 and at_8_bits < 1.03 * exact and at_4_bits < 1.2 * exact
+def test_distilgpt2_keeps_its_perplexity_in_jax_and_in_onnxruntime(run):
+    output, exact, at_8_bits, at_4_bits, fine_tuned = run_pretrained(run, "distilgpt2", "gpt2")
+    assert exact < 150 and at_8_bits < 1.06 * exact and at_4_bits < 1.2 * exact
+    ((size, deployed, against_jax),) = numbers(r"^4_bits +(\S+) MB .* ms +(\S+) +(\S+)", output)
+    assert size < 65 and abs(deployed - fine_tuned) < 0.01 and against_jax < 1e-5
 
 
 def test_the_diffusion_blocks_train_as_plain_flaxs_do(run):

@@ -1,6 +1,5 @@
 """Writes models as ONNX, and runs them in onnxruntime."""
 
-import collections
 import functools
 import pathlib
 import tempfile
@@ -11,42 +10,42 @@ import onnx
 import onnxruntime
 from flax import nnx
 
-from examples.pretrained.resnet import logit_error
-from examples.pretrained.task import predict
+from examples.pretrained.task import Predictor, Task, logit_error, predict
 from jax_ops.nnx import to_onnx
 
 
-def start(path: pathlib.Path) -> tuple[onnxruntime.InferenceSession, collections.Counter[str]]:
-    """A session, and how often each operator is in the graph that it runs."""
+def load(path: pathlib.Path) -> Predictor:
+    session = onnxruntime.InferenceSession(path)
+    return lambda batch: session.run(None, {session.get_inputs()[0].name: batch})[0]
+
+
+def count_integer_layers(path: pathlib.Path) -> tuple[int, int]:
+    """The convolutions and matrix products on integers, in the graph that onnxruntime runs."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # It would warn that the fused graph suits only this machine.
     with tempfile.NamedTemporaryFile(suffix=".onnx") as fused:
         options.optimized_model_filepath = fused.name
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        return session, collections.Counter(
-            node.op_type for node in onnx.load(fused.name).graph.node
-        )
+        onnxruntime.InferenceSession(path, options)
+        operators = [node.op_type for node in onnx.load(fused.name).graph.node]
+    return operators.count("QLinearConv"), operators.count("QGemm")
 
 
 def compare(
-    models: dict[str, nnx.Module],
-    example: np.ndarray,
-    held_out: list[np.ndarray],
-    out: pathlib.Path,
+    models: dict[str, nnx.Module], task: Task, example: np.ndarray, prefix: pathlib.Path
 ) -> None:
-    print("In onnxruntime:   size  integer convolutions  batch of 8  logit error  against JAX")
-    exact = None
+    titles = f"integer convolutions  and products  one batch{task.measure:>13}  against JAX"
+    print(f"In onnxruntime:   size  {titles}")
+    batch = task.held_out[0]
     for name, model in models.items():
-        path = out.with_name(f"{out.stem}_{name}.onnx")
+        path = prefix.with_name(f"{prefix.name}_{name}.onnx")
         onnx.save(to_onnx(model, example), path)
-        session, operators = start(path)
-        feeds = [{session.get_inputs()[0].name: batch} for batch in held_out]
-        logits = np.concatenate([session.run(None, feed)[0] for feed in feeds])
-        in_jax = np.concatenate([predict(model, batch) for batch in held_out])
-        exact = in_jax if exact is None else exact
-        seconds = min(
-            timeit.repeat(functools.partial(session.run, None, feeds[0]), number=1, repeat=7)
+        convolutions, products = count_integer_layers(path)
+        run = load(path)
+        seconds = min(timeit.repeat(functools.partial(run, batch), number=1, repeat=5))
+        against_jax = logit_error(run(batch), np.asarray(predict(model, batch)))
+        print(
+            f"{name:<12}{path.stat().st_size / 1e6:7.1f} MB{convolutions:22}{products:14}"
+            f"{seconds * 1e3:8.0f} ms{task.score(run):13.3f}{against_jax:13.2g}",
+            flush=True,
         )
-        size, convolutions = path.stat().st_size / 1e6, operators["QLinearConv"]
-        errors = "".join(f"{logit_error(logits, other):13.3f}" for other in (exact, in_jax))
-        print(f"{name:<12}{size:7.1f} MB{convolutions:22}{seconds * 1e3:9.0f} ms{errors}")
+    print()

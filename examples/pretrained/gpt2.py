@@ -1,7 +1,6 @@
 """distilgpt2, and the prose of Python's own reference manual."""
 
 import pydoc_data.topics
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from examples.pretrained.task import Task
+from examples.pretrained.task import Predictor, Task
 from jax_ops.nnx import load_torch_state
 
 REPOSITORY = "distilbert/distilgpt2"
@@ -78,10 +77,9 @@ def as_torch_layers(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
     return {name: array.T if ".c_" in name else array}
 
 
-@nnx.jit
-def surprise(model: Any, tokens: np.ndarray) -> jax.Array:
-    logits = model(tokens)[:, :-1]
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+@jax.jit
+def surprise(logits: jax.Array, tokens: np.ndarray) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
 
 def divergence(logits: jax.Array, targets: jax.Array) -> jax.Array:
@@ -92,6 +90,7 @@ def task(small: bool) -> Task:
     model = nnx.eval_shape(lambda: Gpt2(nnx.Rngs(0)))
     state = safetensors.numpy.load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
     load_torch_state(model, state, "transformer", transform=as_torch_layers)
+    model.eval()
 
     # Topics repeat each other's paragraphs, and none may be both seen and held out.
     text = "\n\n".join(pydoc_data.topics.topics.values())
@@ -103,16 +102,21 @@ def task(small: bool) -> Task:
     seen, unseen = np.split(rows, [len(rows) * 3 // 4])
     count = 2 if small else 12
     held_out = np.split(np.random.default_rng(1).permutation(unseen)[: 2 * count], count)
+
+    def perplexity(other: Predictor) -> float:
+        return float(np.exp(np.mean([surprise(other(batch), batch) for batch in held_out])))
+
     return Task(
         model,
         lambda rng: rng.choice(seen, 2),
         lambda rng: rng.choice(seen, 2),
         held_out,
         "perplexity",
-        lambda other: float(np.exp(np.mean([surprise(other, batch) for batch in held_out]))),
-        at_8_bits={"input_bits": 8, "kinds": "linear"},
-        # The tokens' table also gives the logits, and at 4 bits would triple the perplexity.
-        at_few_bits={"kinds": "all", "block_size": 64, "overrides": {"wte": {"weight_bits": 8}}},
+        perplexity,
+        at_8_bits={"input_bits": 8},
+        at_few_bits={},
+        tries_8_bits=False,
         distance=divergence,
         learning_rate=5e-5,
+        steps=40,
     )

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 
 from examples.pretrained.resnet_model import ResNet18
-from examples.pretrained.task import Task, predict
+from examples.pretrained.task import Predictor, Task, logit_error, predict
 from jax_ops.nnx import fold_batch_norm, load_torch_state
 
 REPOSITORY = "timm/resnet18.a1_in1k"
@@ -28,11 +28,6 @@ def crops(
         crop = np.asarray(picture.resize((size, size), box=(left, top, left + side, top + side)))
         images.append(crop[:, :: rng.choice([1, -1])])
     return (np.stack(images).astype(np.float32) / 255 - MEAN) / DEVIATION
-
-
-def logit_error(logits: np.ndarray, expected: np.ndarray) -> float:
-    """The root mean square of the difference, over the deviation of the expected logits."""
-    return float(np.sqrt(np.mean((logits - expected) ** 2)) / np.std(expected))
 
 
 def task(small: bool) -> Task:
@@ -55,8 +50,8 @@ def task(small: bool) -> Task:
     model = fold_batch_norm(model, held_out[0])
     expected = np.concatenate([predict(model, batch) for batch in held_out])
 
-    def score(other: nnx.Module) -> float:
-        return logit_error(np.concatenate([predict(other, batch) for batch in held_out]), expected)
+    def score(other: Predictor) -> float:
+        return logit_error(np.concatenate([other(batch) for batch in held_out]), expected)
 
     # The first and the last layer are small, and suffer most.
     ends = {"conv1": {"weight_bits": 8}, "fc": {"weight_bits": 8}}
@@ -69,6 +64,8 @@ def task(small: bool) -> Task:
         score,
         at_8_bits={"input_bits": 8},
         at_few_bits={"input_bits": 8, "overrides": ends},
+        tries_8_bits=True,
         distance=lambda logits, targets: ((logits - targets) ** 2).mean(),
         learning_rate=5e-5,
+        steps=100,
     )

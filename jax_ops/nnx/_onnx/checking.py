@@ -44,7 +44,9 @@ class Reference:
 
         @jax.jit
         def call(state: nnx.State, batch: Batch) -> list[jax.Array]:
-            return jax.tree.leaves(nnx.merge(definition, state, copy=True)(*batch))
+            # A GPU would otherwise round the operands of float32 products.
+            with jax.default_matmul_precision("highest"):
+                return jax.tree.leaves(nnx.merge(definition, state, copy=True)(*batch))
 
         self._call = call
         self.results = self._run(self._state, batches)
@@ -147,7 +149,9 @@ class Comparison:
                 continue
             is_fixed = len(first) == len(last)
             axes = [a for a in range(len(first)) if is_fixed and first[a] == last[a]]
-            for axis in [*reversed(axes)] or [None]:
+            if not axes:
+                yield _Channels(self._found, expected, output, None)
+            for axis in reversed(axes):
                 yield _Channels(self._found, expected, output, axis)
 
 

@@ -36,8 +36,10 @@ def convert(model: nnx.Module, example_inputs: tuple[Any, ...]) -> onnx.ModelPro
     if not examples or not all(x.size for x in examples):
         got = [x.shape for x in examples] or "none"
         _check.refuse("example_inputs", "be the arrays of one call, and not empty", got)
+    if any(x.dtype == np.float64 for x in examples):
+        _check.refuse("example_inputs", "be cast to float32, in which the file computes", "float64")
     model = freezing.in_evaluation(model)
-    batches = [examples, probes.like(examples, model)]
+    batches: list[Batch] = [examples, probes.like(examples, model)]
     with _explaining_the_batch(examples):
         reference = Reference(model, batches)
     frozen = freezing.frozen(model)
@@ -50,6 +52,7 @@ def convert(model: nnx.Module, example_inputs: tuple[Any, ...]) -> onnx.ModelPro
             unrounded = unrounded or _checked_without_rounding(model, frozen, batches)
             if not comparison.beyond_noise(unrounded, form.has_added_grids):
                 return form.proto
+    # The last form has no integer operators, so only the model's sensitivity can excuse it.
     if fault := comparison.beyond_rounding():
         _refuse(fault)
     return form.proto

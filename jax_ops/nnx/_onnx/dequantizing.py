@@ -47,7 +47,8 @@ def _for_each_code(node: Any, values: ir.Value) -> ir.Value:
         return values
     axis = attributes["axis"]
     if "block_size" not in attributes:
-        return insert(node, "Reshape", values, np.int64([-1] + [1] * (len(shape) - 1 - axis)))
+        along_axis = np.array([-1] + [1] * (len(shape) - 1 - axis), np.int64)
+        return insert(node, "Reshape", values, along_axis)
     positions = insert(node, "Range", np.int64(0), np.int64(shape[axis]), np.int64(1))
     blocks = insert(node, "Div", positions, np.int64(attributes["block_size"]))
     return insert(node, "Gather", values, blocks, axis=axis)

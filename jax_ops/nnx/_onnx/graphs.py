@@ -73,7 +73,7 @@ def insert(before: ir.Node, operator: str, *inputs: Any, **attributes: Any) -> i
     return node.outputs[0]
 
 
-def replace_uses(old: Any, new: ir.Value, but: ir.Node | None = None) -> None:
+def replace_uses(old: Any, new: Any, but: ir.Node | None = None) -> None:
     for node, index in tuple(old.uses()):
         if node is not but:
             node.replace_input_with(index, new)
@@ -96,7 +96,7 @@ def tidy(model: ir.Model) -> onnx.ModelProto:
     # A ReLU that the model took before jax2onnx replaced it comes as a maximum.
     for node in nodes(model.graph, "Max"):
         x, *others = node.inputs
-        floor = constant(others[0]) if len(others) == 1 else None
+        floor: Any = constant(others[0]) if len(others) == 1 else None
         if np.array_equal(floor, 0) and floor.dtype == np.float32:
             rectified = insert(node, "Relu", x)
             rectified.type, rectified.shape = node.outputs[0].type, node.outputs[0].shape
