@@ -1,5 +1,6 @@
 """Each example runs, reaches its result and draws it."""
 
+import functools
 import importlib
 import os
 import re
@@ -11,6 +12,7 @@ import safetensors.numpy
 from flax import nnx
 
 from examples.diffusion import unet
+from jax_ops.nnx import calibrate, quantize_model
 from support import normal, peer, run_python
 
 
@@ -78,6 +80,20 @@ def test_distilgpt2_keeps_its_perplexity_in_jax_and_in_onnxruntime(run):
     assert exact < 150 and at_8_bits < 1.06 * exact and at_4_bits < 1.2 * exact
     ((size, deployed, against_jax),) = numbers(r"^4_bits +(\S+) MB .* ms +(\S+) +(\S+)", output)
     assert size < 65 and abs(deployed - fine_tuned) < 0.01 and against_jax < 1e-5
+
+
+def test_distilgpt2s_linear_layers_keep_its_perplexity_at_8_bits(standard_promotion):
+    from examples.pretrained import gpt2, task
+
+    try:
+        own = gpt2.task(small=True)
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+    rng = np.random.default_rng(0)
+    quantized = quantize_model(own.model, weight_bits=8, input_bits=8, kinds="linear")
+    calibrate(quantized, [own.draw_to_calibrate(rng) for _ in range(2)])
+    exact, rounded = (own.score(functools.partial(task.predict, m)) for m in (own.model, quantized))
+    assert rounded < 1.03 * exact
 
 
 def test_the_diffusion_blocks_train_as_plain_flaxs_do(run):

@@ -318,12 +318,13 @@ def test_a_tied_embedding_is_stored_once_and_needs_a_step_only_to_attend(rng):
             return self.embed.attend(self.embed(tokens))
 
     tokens = rng.integers(50, size=(3, 5), dtype=np.int32)
-    unset = quantize_model(Tied(), weight_bits=8, input_bits=8)
+    query = {"overrides": {"embed": {"input_bits": 8}}}
+    unset = quantize_model(Tied(), weight_bits=8, **query)
     with pytest.raises(ValueError, match=r"^to_onnx: the layer 'embed' must have seen"):
         to_onnx(unset, tokens)
     unset.eval()
     assert_close(run(to_onnx(unset.embed, tokens), tokens), unset.embed(tokens))
-    model = calibrated(Tied(), tokens)
+    model = calibrated(Tied(), tokens, **query)
     proto = to_onnx(model, 0 * tokens[:1])
     assert worst_channel(proto, model, tokens) < 1e-5 and stored_types(proto, 800).total() == 800
 

@@ -123,7 +123,7 @@ def test_a_kind_is_the_float_layer_with_its_exported_kernel(name, block_size):
 def test_inputs_are_rounded_and_every_step_learns(name):
     make, call, *_ = LAYERS[name]
     model = make(nnx.Rngs(0))
-    quantized = quantize_model(model, weight_bits=16, input_bits=9, kinds="all")
+    quantized = quantize_model(model, weight_bits=16, overrides={(): {"input_bits": 9}})
     loss = nnx.value_and_grad(lambda model: (jnp.sin(y := call(model)).sum(), y), has_aux=True)
     (_, y), gradients = nnx.jit(loss)(quantized)
     assert 1e-4 < np.linalg.norm(y - nnx.jit(call)(model)) / np.linalg.norm(y) < 0.02
@@ -153,7 +153,7 @@ def test_an_octrees_padding_reaches_neither_the_step_nor_its_gradient():
 
 def test_an_embedding_that_only_looks_up_needs_no_input_step():
     layer = quantize_model(
-        nnx.Embed(5, 6, rngs=nnx.Rngs(0)), weight_bits=4, input_bits=8, kinds="all"
+        nnx.Embed(5, 6, rngs=nnx.Rngs(0)), weight_bits=4, overrides={(): {"input_bits": 8}}
     )
     calibrate(layer, [jnp.arange(3)])
     assert "input_step" not in export_quantized(layer)[""]
@@ -210,6 +210,7 @@ def test_embeddings_keep_eight_bits_unless_overridden():
     def bits(**options):
         return bits_of(quantize_model(Model(), **options))["embed"][0]
 
+    assert bits_of(quantize_model(Model(), weight_bits=8, input_bits=8))["embed"] == (8, None)
     assert [bits(weight_bits=own) for own in (2, 8, 12)] == [8, 8, 12]
     assert bits(weight_bits=4, overrides={"embed": {"weight_bits": 4}}) == 4
     assert bits(weight_bits=4, overrides={"embed": {"block_size": 2}}) == 8

@@ -57,7 +57,8 @@ def quantize_model(
         model: An NNX module.
         weight_bits: The bits of each kernel's codes. Embeddings keep at least 8, unless `overrides`
             names other bits for them.
-        input_bits: The bits of each layer's input. None leaves the inputs as they are.
+        input_bits: The bits of each layer's input. None leaves the inputs as they are. The query
+            of a tied embedding is rounded only if `overrides` says so.
         skip: Submodules to leave as they are, with all that is in them: each a path such as
             "blocks.0.conv" or `("blocks", 0, "conv")`, a glob such as "blocks.*.conv", or the
             module itself. A path or glob may also name a matrix in a layer of your own.
@@ -163,6 +164,8 @@ def _defaults(
         if id(own.variable) in embeddings:
             bits = _check.integer("weight_bits", keywords["weight_bits"], 2)
             by_path[path]["weight_bits"] = max(bits, _LEAST_BITS_OF_EMBEDDINGS)
+            # A language model's last state has a few huge features, which no one step can serve.
+            by_path[path]["input_bits"] = None
         if id(own.layer) in normalised and keywords["block_size"] == "auto":
             by_path[path]["block_size"] = None
     return by_path
