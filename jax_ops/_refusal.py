@@ -20,6 +20,10 @@ from jax_ops._unpromised import Primitive, ShapedArray, Tracer, batching, mlir, 
 
 Arrays = TypeVar("Arrays")
 
+_AFTERMATH = (
+    "All results of this call are void, also the modules that `nnx.jit` hands back from it."
+)
+
 
 def refuse_if(
     faults: Mapping[str, ArrayLike], guarded: Arrays, error: type[Exception] = ValueError
@@ -35,7 +39,7 @@ def refuse_if(
             if np.asarray(flags).any():
                 raise error(message)
         return guarded
-    found = _on_every_device(jnp.stack([jnp.any(flags) for flags in faults.values()]))
+    found = on_every_device(jnp.stack([jnp.any(flags) for flags in faults.values()]))
     if is_known(found):
         return refuse_if(dict(zip(faults, np.asarray(found), strict=True)), guarded, error)
     passed = _refuse_p.bind(found, messages=tuple(faults))
@@ -51,8 +55,8 @@ def is_known(array: Any) -> bool:
     )
 
 
-def _on_every_device(found: jax.Array) -> jax.Array:
-    """Under `shard_map`, a device that failed alone would leave the others waiting for it."""
+def on_every_device(found: jax.Array) -> jax.Array:
+    """Under `shard_map`, True where any shard's flag is. Shards must fail together, or hang."""
     manual_axes = jax.sharding.get_abstract_mesh().manual_axes
     tracks_variation = manual_axes and varying_axes(jax.lax.axis_index(manual_axes[0]))
     axes = [axis for axis in manual_axes if not tracks_variation or axis in varying_axes(found)]
@@ -66,7 +70,7 @@ def _spoilt(dtype: np.dtype) -> np.ndarray:
 
 def _pass_or_raise(found: jax.Array, messages: Sequence[str]) -> jax.Array:
     def fail(message: str, found: jax.Array) -> jax.Array:
-        return among_collectives(_fail_p.bind(found, message=message))
+        return among_collectives(_fail_p.bind(found, message=f"{message}\n{_AFTERMATH}"))
 
     branches: list[Callable[..., jax.Array]] = [lambda found: ~found.any()]
     branches += (functools.partial(fail, message) for message in messages)

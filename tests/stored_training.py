@@ -130,11 +130,25 @@ def record_nnx(make, call, steps):
     stored["state"] = nnx.state(model, nnx.Not(nnx.RngState))
     if steps:
         stored["optimizer"] = nnx.to_pure_dict(nnx.state(optimizer))
+    return stored | {"model": pickled(model)}
+
+
+def record_trained_in_evaluation():
+    """Its kernel's step was never stored, and its parameter was added to the kernel's own."""
+    model = ours.QuantLinear(8, 3, weight_bits=3, rngs=nnx.Rngs(0))
+    model.eval()
+    optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
+    for _ in range(3):
+        optimizer.update(model, nnx.grad(lambda model: loss_of(model(X)))(model))
+    return {"y": np.asarray(model(X)), "model": pickled(model)}
+
+
+def pickled(model):
     # Flax's own layers hold initialisers that only cloudpickle takes.
     for _, layer in nnx.iter_modules(model):
         for name in [name for name in vars(layer) if name.endswith("_init")]:
             vars(layer)[name] = None
-    return stored | {"model": pickle.dumps(model)}
+    return pickle.dumps(model)
 
 
 def record_linen():
@@ -146,8 +160,9 @@ def record_linen():
 
 def main(folder, *names):
     pathlib.Path(folder).mkdir(parents=True)
-    for name in names or [*MODELS, "linen"]:
-        stored = record_linen() if name == "linen" else record_nnx(*MODELS[name])
+    others = {"linen": record_linen, "trained_in_evaluation": record_trained_in_evaluation}
+    for name in names or [*MODELS, *others]:
+        stored = others[name]() if name in others else record_nnx(*MODELS[name])
         pathlib.Path(folder, f"{name}.pickle").write_bytes(pickle.dumps(stored))
 
 

@@ -234,6 +234,41 @@ def test_export_refuses_steps_that_were_set_for_other_weights(bits, factor, step
     assert_equal(export_quantized(model)["layers.2"]["codes"].min(), -(2 ** (bits - 1)))
 
 
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_export_refuses_weights_that_were_loaded_after_fine_tuning(evaluates):
+    model = calibrated(mlp(), input_bits=None)
+    model.eval() if evaluates else model.train()
+    train(model, X, 1.0, optax.adam(1e-3), 3)
+    model.layers[0].kernel[...] *= 2
+    with pytest.raises(ValueError, match="run `calibrate` with overwrite=True"):
+        export_quantized(model)
+
+
+def test_export_refuses_one_new_row_in_a_large_table():
+    table = quantize_model(nnx.Embed(20_000, 8, rngs=nnx.Rngs(0)), weight_bits=8)
+    calibrate(table, [])
+    table.embedding[...] = table.embedding[...].at[7].multiply(2)
+    with pytest.raises(ValueError, match="must have steps that fit its weights"):
+        export_quantized(table)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_sharded_experts_of_which_one_lacks_a_step(check_vma):
+    """One shard alone must not enter the check, where it would wait for the others."""
+    plain = nnx.vmap(lambda key: nnx.Linear(16, 4, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 4)
+    )
+    plain.kernel[...] = plain.kernel[...].at[1, :, 2].set(0)
+    experts, routed = quantize_model(plain, weight_bits=8, input_bits=8), np.stack([X, X, X, 0 * X])
+    calibrate(experts, [routed], call=nnx.vmap(lambda one, x: one(x)))
+    experts.eval()
+    specs = {"in_specs": jax.P("a"), "out_specs": jax.P("a"), "check_vma": check_vma}
+    run = jax.jit(jax.shard_map(jax.vmap(call), mesh=mesh_of("Auto"), **specs))
+    assert_close(run(experts, routed), jax.vmap(call)(plain, routed), 0.03)
+    with refused("has seen only zeros"):
+        np.asarray(run(experts, routed[::-1]))
+
+
 @pytest.mark.parametrize(("bits", "method"), [(8, "lsq"), (2, "minmax"), (12, "lsq")])
 def test_export_takes_the_steps_of_any_method(bits, method):
     model = quantize_model(mlp(), weight_bits=bits)

@@ -12,14 +12,16 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 import stored_training as recipes
 from jax_ops import linen
-from jax_ops.nnx import LSQ, QuantLinear, calibrate, export_quantized, upgrade_state
+from jax_ops.nnx import LSQ, QuantLinear, calibrate, export_quantized, quantize_model, upgrade_state
 from support import DATA, assert_close, assert_equal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
 
 FILES = sorted(DATA.glob("trained/*/*.pickle"))
 each_nnx_file = pytest.mark.parametrize(
-    "path", [p for p in FILES if p.stem != "linen"], ids=lambda p: f"{p.parent.name}-{p.stem}"
+    "path",
+    [p for p in FILES if p.stem in recipes.MODELS],
+    ids=lambda p: f"{p.parent.name}-{p.stem}",
 )
 
 
@@ -69,15 +71,13 @@ def test_an_orbax_checkpoint_with_its_optimiser_trains_on(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "old", {"model": stored["state"], **stored["optimizer"]})
         checkpointer.wait_until_finished()
-        new = upgrade_state(checkpointer.restore(tmp_path / "old"))
-    optimizer = nnx.Optimizer(model, recipes.OPTIMIZER, wrt=nnx.Param)
-    for owner, arrays in ((model, new.pop("model")), (optimizer, new)):
-        flat = flatten_dict(arrays)
-        state = nnx.state(owner)
-        nnx.replace_by_pure_dict(
-            state, unflatten_dict({k[: -1 if k[-1] == "value" else None]: flat[k] for k in flat})
-        )
-        nnx.update(owner, state)
+        checkpointer.save(tmp_path / "new", upgrade_state(checkpointer.restore(tmp_path / "old")))
+        checkpointer.wait_until_finished()
+        optimizer = nnx.Optimizer(model, recipes.OPTIMIZER, wrt=nnx.Param)
+        target = {"model": nnx.state(model), **nnx.to_pure_dict(nnx.state(optimizer))}
+        new = checkpointer.restore(tmp_path / "new", target)
+    nnx.update(model, new.pop("model"))
+    nnx.update(optimizer, new)
     assert_close(model(recipes.X), stored["y"])
     moments = optimizer.opt_state[0].mu["layers"]
     assert moments[1]["scale"][...].all() and not moments[3]["log_scale"][...].any()
@@ -107,9 +107,33 @@ def test_an_old_checkpoint_never_loads_as_it_is():
     for state in (old, nnx.to_pure_dict(old), nnx.filter_state(old, nnx.Param)):
         with pytest.raises(ValueError, match=r"format 1.*`upgrade_state`"):
             nnx.update(fresh("convolutional"), state)
+    # A partial restore takes only the names that both formats have.
+    model, common = fresh("convolutional"), nnx.filter_state(old, nnx.BatchStat)
+    nnx.update(model, common)
+    with pytest.raises(ValueError, match=r"format 1.*`upgrade_state`"):
+        model(recipes.X)
     # This goes by position, not by name.
     with pytest.raises(ValueError, match="leaves"):
         nnx.merge(nnx.graphdef(fresh("convolutional")), old)
+
+
+def test_a_state_that_is_split_into_parameters_and_the_rest():
+    stored, model = read("convolutional"), fresh("convolutional")
+    params, rest = nnx.split_state(stored["state"], nnx.Param, ...)
+    nnx.update(model, *upgrade_state({"params": params, "rest": rest}).values())
+    assert_close(model(recipes.X), stored["y"])
+
+
+def test_a_pickled_layer_that_was_trained_in_evaluation_without_a_step():
+    stored = read("trained_in_evaluation")
+    assert_close(pickle.loads(stored["model"])(recipes.X), stored["y"])
+
+
+def test_steps_by_channel_in_a_layer_with_blocks_name_the_remedy():
+    model = quantize_model(nnx.Linear(72, 3, rngs=nnx.Rngs(0)), weight_bits=4)
+    nnx.update(model, upgrade_state(read("weights_alone")["state"])["layers"][1])
+    with pytest.raises(ValueError, match="give block_size=None"):
+        model(np.ones(72, np.float32))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

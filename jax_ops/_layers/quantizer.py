@@ -6,8 +6,9 @@ writes a parameter, which Linen forbids and `jax.grad` would lose.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -19,7 +20,7 @@ from jax_ops._checks import Checks, Implementation
 from jax_ops._layers import common
 from jax_ops._lsq import CONVENTIONS, Convention, lsq
 from jax_ops._lsq_grid import INITS, LEAST_STEP, Codes, Init, Method, Sharing, fit, papers_step
-from jax_ops._refusal import is_known, refuse_if
+from jax_ops._refusal import is_known, on_every_device, refuse_if
 from jax_ops._unpromised import varying_axes
 from jax_ops._xla_tricks import straight_through
 
@@ -30,6 +31,11 @@ Variables = Mapping[str, jax.Array]
 PACE = 8
 # It keeps a step finite, whatever the learning rate.
 _LARGEST_EXPONENT = 30
+
+OLD_CHECKPOINT = (
+    "LSQ: this checkpoint has format 1, in which a step has the parameter `scale`. Pass it through "
+    "`upgrade_state` before you load it."
+)
 
 _check = Checks("LSQ")
 
@@ -135,6 +141,10 @@ class Quantizer:
             expected = f"have {math.prod(steps)} features along axis {self.axis}"
             if self.block_size is not None:
                 expected = f"make {steps} blocks of {self.block_size} along axis {self.axis}"
+                if self.is_of_kernel and len(steps) == 1:
+                    expected += (
+                        " (for a checkpoint with a step in each channel, give block_size=None)"
+                    )
             _check.refuse("x", expected, f"shape {values.shape}")
         return values
 
@@ -150,7 +160,7 @@ class Quantizer:
         that began before they were set still gives them in full.
         """
         share = stored["fitted"].astype(jnp.float32)
-        share = jnp.where(share > 0, share, 1)
+        share = jnp.where(share > 0, share, jnp.inf)
         return {name: stored[f"initial_{name}"].astype(jnp.float32) / share for name in self.names}
 
     def to_stored(self, initial: Variables) -> Variables:
@@ -178,10 +188,14 @@ class Quantizer:
             faults = self._faults(
                 values, ~keep & ~jnp.asarray(use.is_training), learned, use, shared
             )
-            return refuse_if(faults, filled)
+            # A partial restore of format 1 leaves this, and has dropped the learned steps.
+            is_old = (stored["fitted"] == 0) & self.is_set({"scale": stored["initial_scale"]})
+            return refuse_if({OLD_CHECKPOINT: is_old, **faults}, filled)
 
         # Only a layer with a step that is not set pays for a pass over x.
         all_are_set = self.is_set(initial).all()
+        if use.is_training is not True:  # The shards must all reach the check, or none.
+            all_are_set = ~on_every_device(~all_are_set)
         if is_known(all_are_set):
             return initial if all_are_set else fill()
         return jax.lax.cond(all_are_set, lambda: initial, fill)
@@ -196,10 +210,12 @@ class Quantizer:
         if shared:
             is_used = jax.lax.pmax(is_used.astype(jnp.int32), shared) > 0
         is_missing &= _sharded_as(is_missing, is_used)
+        is_trained = is_missing & (learned["log_scale"] != 0)
         faults = {
-            f"LSQ: {use.subject} has a trained step without its first value, as from a checkpoint "
-            "of the parameters alone. Restore the batch statistics too, or `calibrate` with "
-            "overwrite=True.": is_missing & (learned["log_scale"] != 0)
+            f"LSQ: {use.subject} has a trained step without its first value. If a checkpoint of "
+            "the parameters alone was restored, restore the batch statistics too. If it was "
+            "trained where no step can be stored, as in evaluation, start again. "
+            f"{use.remedy}": is_trained
         }
         if not self.is_of_kernel:
             faults[
@@ -259,6 +275,15 @@ class Quantizer:
         per_step = max(count // max(initial["scale"].size, 1), 1)
         grad_scale = 1 / math.sqrt(per_step * self.qmax)
         return lsq(x, *self.grid(initial, learned), grad_scale=grad_scale, **self.arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def fit_kernel(kernel: jax.Array, quantizer: Quantizer, rank: int) -> Variables:
+    """The statistics of a kernel of this rank, or of each in a stack."""
+    fit_one: Callable[[jax.Array], Variables] = quantizer.statistics
+    for _ in range(kernel.ndim - rank):
+        fit_one = jax.vmap(fit_one)
+    return fit_one(kernel)
 
 
 def rounding_error(x: jax.Array, rounded: jax.Array, shared: tuple[Any, ...] = ()) -> jax.Array:

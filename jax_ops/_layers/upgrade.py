@@ -17,10 +17,6 @@ from jax_ops._lsq_grid import LEAST_STEP
 
 Path = tuple[Any, ...]
 
-OLD_CHECKPOINT = (
-    "LSQ: this checkpoint has format 1, in which a step has the parameter `scale`. Pass it through "
-    "`upgrade_state` before you load it."
-)
 _OWN_QUANTIZERS = "weight_quantizer", "input_quantizer"
 _check = Checks("upgrade_state")
 
@@ -36,18 +32,23 @@ def upgraded(state: Any, notes_errors: bool) -> Any:
     for path, node in nodes.items():
         if "initial_scale" not in node or "fitted" in node:
             continue
-        if (owner := _beside_parameters(path)) not in owners:
-            _check.refuse("state", "hold the parameters too", f"no `scale` at {_joined(owner)}")
+        if (owner := _owner_of(path, owners)) is None:
+            expected = 'hold the parameters too, beside the statistics or under "params"'
+            _check.refuse("state", expected, f"no `scale` for {_joined(path)}")
         new = upgrade_variables(node["initial_scale"], nodes[owner]["scale"], _joined(owner))
         changes[owner] = {"scale": None, "log_scale": new.pop("log_scale")}
         if notes_errors and path[-1:] == ("weight_quantizer",):
-            new["trained_error"] = jax.tree.map(np.zeros_like, new["fitted"])
+            new["trained_error"] = unknown_error(new["fitted"], changes[owner]["log_scale"])
         changes.setdefault(path, {}).update(new)
         quantizers.add(owner)
     for path in set(owners) - quantizers:
         if path and path[-1] in _OWN_QUANTIZERS:
             got = f"no `initial_scale` for {_joined(path)}"
-            _check.refuse("state", "hold the batch statistics too, which are part of a step", got)
+            expected = (
+                "hold the batch statistics too, which are part of a step. Upgrade each copy of the "
+                'parameters with its own, and keep an optimiser\'s state under "opt_state"'
+            )
+            _check.refuse("state", expected, got)
     for path, node in nodes.items():
         if "opt_state" in path and "scale" in node and _likest(path, owners) in quantizers:
             changes[path] = {
@@ -72,12 +73,18 @@ def upgrade_variables(initial_scale: Any, scale: Any, name: str) -> dict[str, An
     arrays = {
         "initial_scale": xp.where(is_set, xp.maximum(step, 2 * LEAST_STEP), 0).astype(np.float32),
         "fitted": is_set.astype(np.float32),
-        "log_scale": xp.where(learned != 0, trace, 0).astype(learned.dtype),
+        "log_scale": xp.where(is_set & (learned != 0), trace, learned).astype(learned.dtype),
     }
     boxes = {"initial_scale": initial_scale, "fitted": initial_scale, "log_scale": scale}
     return {
         key: jax.tree.unflatten(jax.tree.structure(boxes[key]), [arrays[key]]) for key in arrays
     }
+
+
+def unknown_error(fitted: Any, log_scale: Any) -> Any:
+    """A `trained_error` that lets a learned step clip as much as it does."""
+    is_learned = any(leaf.any() for leaf in jax.tree.leaves(log_scale))
+    return jax.tree.map(lambda like: 0 * like + np.float32(is_learned), fitted)
 
 
 def _children(node: Any) -> Any:
@@ -93,9 +100,10 @@ def _mappings(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield from _mappings(child, (*path, key))
 
 
-def _beside_parameters(path: Path) -> Path:
-    """Linen keeps a layer's statistics and its parameters in separate collections."""
-    return tuple("params" if key == "batch_stats" else key for key in path)
+def _owner_of(path: Path, owners: list[Path]) -> Path | None:
+    """Where a statistic's parameter is. Linen and a split state keep the two apart."""
+    elsewhere = ((*path[:place], "params", *path[place + 1 :]) for place in range(len(path)))
+    return next((own for own in (path, *elsewhere) if own in owners), None)
 
 
 def _likest(path: Path, candidates: list[Path]) -> Path | None:

@@ -10,14 +10,15 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._checks import Implementation
-from jax_ops._layers import common, quantized, quantizer, upgrade
+from jax_ops._layers import common, quantized, quantizer
 from jax_ops._layers.quantized import BlockSize, KernelAxes
 from jax_ops._lsq import Convention
 from jax_ops._lsq_grid import Init
 
 _REMEDY = (
     'Linen has no `calibrate`: apply the model to one batch with mutable=["batch_stats"] first, '
-    "and keep those statistics."
+    "and keep those statistics. `nn.WeightNorm` and `nn.SpectralNorm` let no layer store any, so "
+    "leave those layers in floating point, or use NNX."
 )
 
 
@@ -91,7 +92,7 @@ class LSQ(_FirstSteps):
         x = quantizer.cast_input(self, x)
         own = quantizer.Quantizer.of(self)
         if self.has_variable("params", "scale"):
-            raise ValueError(upgrade.OLD_CHECKPOINT)
+            raise ValueError(quantizer.OLD_CHECKPOINT)
         shape = own.sharing_for(x).steps
         learned = {
             name: self.param(name, common.zeros, shape, self.param_dtype)

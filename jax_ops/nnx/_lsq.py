@@ -160,7 +160,7 @@ class LSQ(nnx.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         # `nnx.update` adds whatever a checkpoint has beyond the layer's variables.
         if name == "scale":
-            raise ValueError(upgrade.OLD_CHECKPOINT)
+            raise ValueError(quantizer.OLD_CHECKPOINT)
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -203,7 +203,7 @@ class LSQ(nnx.Module):
     @property
     def _stored(self) -> Variables:
         if "scale" in vars(self):  # As from an old checkpoint that came with its `GraphDef`.
-            raise ValueError(upgrade.OLD_CHECKPOINT)
+            raise ValueError(quantizer.OLD_CHECKPOINT)
         return {name: getattr(self, name)[...] for name in self._quantizer.statistic_names}
 
     @property

@@ -5,11 +5,13 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jax_ops._checks import Implementation
-from jax_ops._layers import quantized
+from jax_ops._layers import quantized, upgrade
 from jax_ops._layers.quantized import BlockSize, KernelAxes
+from jax_ops._layers.quantizer import fit_kernel
 from jax_ops._lsq import Convention
 from jax_ops._lsq_grid import Init
 from jax_ops.nnx._lsq import LSQ, Label
@@ -83,8 +85,19 @@ class Quantized(nnx.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if not self.weight_quantizer._is_of_kernel:  # It was pickled in format 1.
-            self.weight_quantizer._take_kernel()
+            self._upgrade_kernels_steps()
             self._label_quantizers()
+
+    def _upgrade_kernels_steps(self) -> None:
+        lsq = self.weight_quantizer
+        is_set, learned = lsq.fitted[...] > 0, lsq.log_scale[...]
+        if (~is_set & (learned != 0)).any():
+            # It was trained in evaluation, where its parameter was added to the kernel's own step.
+            own = fit_kernel(self._weights[...], lsq._quantizer, self._axes.rank)["scale"]
+            first = jnp.where(is_set, lsq.initial_scale[...], own)
+            for name, value in upgrade.upgrade_variables(first, learned, "").items():
+                getattr(lsq, name).set_value(value)
+        lsq.trained_error = upgrade.unknown_error(lsq.fitted, lsq.log_scale)
 
     @property
     def _axes(self) -> KernelAxes:
