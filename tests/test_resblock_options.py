@@ -71,7 +71,8 @@ def test_the_nnx_layer_and_its_unfused_form(name, standard_promotion):
     block, data = nnx_block(name), recording(name)
     x, y = images(data, "x", "out")
     close(block(x, data["temb"], rngs=KEY), y)
-    fine = quantize_model(block, weight_bits=20, input_bits=20, kinds="all")
+    fine = quantize_model(block, weight_bits=20, input_bits=20)
+    fine.train()
     assert_close(fine(x, data["temb"], rngs=KEY), y, 1e-4)
 
 

@@ -43,7 +43,7 @@ def test_loading_fits_the_steps_to_the_new_weights(abstract, standard_promotion,
     used, fresh = nnx.eval_shape(make) if abstract else make(), make()
     if not abstract:
         used(normal(rng, (2, 8)))
-        used.weight_quantizer.scale[...] += 0.01
+        used.weight_quantizer.log_scale[...] += 0.01
     weight, x = 100 * normal(rng, (4, 8)), 50 * normal(rng, (3, 8))
     load_torch_state(used, {"weight": weight})
     fresh.kernel[...] = jnp.asarray(weight.T)
