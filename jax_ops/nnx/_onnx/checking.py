@@ -116,7 +116,9 @@ class Comparison:
             else:
                 if channels.count < _ENOUGH_VALUES:
                     noise, size = (np.maximum(x, np.median(x)) for x in (noise, size))
-                allowed = _MARGIN * noise
+                # The values of one token move together, so its noise too may be small by chance.
+                usual_share = np.median(noise / np.maximum(size, np.finfo(np.float32).tiny))
+                allowed = _MARGIN * np.maximum(noise, usual_share * size)
                 if has_added_grids:
                     # These are coarser than the model's, but must spoil no channel.
                     by_chance = 1 + 3 / np.sqrt(channels.count)
