@@ -11,7 +11,7 @@ CUDA ?= $(or $(JAX_OPS_CUDA),$(if $(HAS_CARD),AUTO,OFF))
 TESTED_CARDS := 75-real;80-real;90
 CARDS ?= $(or $(JAX_OPS_CUDA_ARCHITECTURES),$(if $(HAS_CARD),native,$(TESTED_CARDS)))
 # Another version of CMake would order the compiler's flags otherwise, and ccache would find nothing.
-PACKAGE_CHECK := CMAKE_EXECUTABLE="$(abspath $(BIN))/cmake" $(BIN)/python -m tools.package_check
+PACKAGE_CHECK := CMAKE_EXECUTABLE="$(abspath $(BIN))/cmake" $(BIN)/python -m tools.packaging.package_check
 GPU_COMPILER := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler.stamp)
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
@@ -88,11 +88,11 @@ test-build: $(VENV)/tools.stamp
 
 # The instructions, registers and blocks of the CUDA kernels' main loops, beside their budgets.
 budgets: test-build $(VENV)/dev.stamp
-	$(BIN)/python -m tools.kernel_budgets
+	$(BIN)/python -m tools.gpu.kernel_budgets
 
 # Uses the machine's own Python and packages, and no network.
 gpu-check:
-	$(PYTHON) -m tools.gpu_check --out "$(OUT)" $(ARGS)
+	$(PYTHON) -m tools.gpu.check --out "$(OUT)" $(ARGS)
 
 # The peers that a GPU host may lack, to be copied there with the source.
 gpu-wheels:
@@ -101,16 +101,16 @@ gpu-wheels:
 
 # Runs the NEON kernels under qemu-user. The script lists what it needs.
 arm-check: $(VENV)/tools.stamp
-	tools/arm_check.sh $(ARGS)
+	tools/packaging/arm_check.sh $(ARGS)
 
 clang-check: $(VENV)/tools.stamp
-	CXX=clang++ JAX_OPS_WERROR=ON JAX_OPS_INSTRUCTION_SETS=native $(BIN)/python -m tools.package_check install --python $(PYTHON)
+	CXX=clang++ JAX_OPS_WERROR=ON JAX_OPS_INSTRUCTION_SETS=native $(BIN)/python -m tools.packaging.package_check install --python $(PYTHON)
 
 # Builds with the oldest nvcc that is supported, which micromamba fetches.
 cuda12-check: $(VENV)/tools.stamp
 	micromamba create --quiet --yes --prefix "$(abspath build/cuda12)" --channel conda-forge \
 	  cuda-version=12.0 cuda-nvcc-impl cuda-cudart-static
-	PATH="$(abspath build/cuda12/bin):$$PATH" $(BIN)/python -m tools.package_check cuda --python $(PYTHON)
+	PATH="$(abspath build/cuda12/bin):$$PATH" $(BIN)/python -m tools.packaging.package_check cuda --python $(PYTHON)
 
 # A manylinux wheel in dist/, checked where there is no compiler.
 wheel: $(VENV)/tools.stamp

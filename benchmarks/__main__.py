@@ -10,9 +10,10 @@ import sys
 
 import jax
 
-from benchmarks import compare, heap, machine, report, results, suites, turns
-from benchmarks.measure import DIFFERS, measure
-from benchmarks.workload import Role
+from benchmarks.harness import heap, machine, results, suites, turns
+from benchmarks.harness.measure import DIFFERS, measure
+from benchmarks.harness.workload import Role
+from benchmarks.reporting import compare, report
 
 DTYPES = "float32", "bfloat16", "float16"
 
@@ -26,9 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "gpu"], help="(default: JAX's choice)")
     add("--against", choices=list(map(str, Role))[1:], action="append", help="may be repeated")
     add("--rounds", type=int, default=9, help="timed rounds (default: 9)")
-    allocator = parser.add_mutually_exclusive_group().add_argument
-    allocator("--default-allocator", action="store_true", help="leave it as it is (the default)")
-    allocator("--retuned-allocator", action="store_true", help="keep freed memory in the heap")
+    add("--retuned-allocator", action="store_true", help="keep freed memory in the heap")
     add("--json", type=path, metavar="FILE", help="write the results")
     add("--chart", type=path, metavar="FILE", help="draw them, as PNG, SVG or PDF")
     instead = parser.add_mutually_exclusive_group().add_argument
@@ -44,8 +43,7 @@ def check_options(parser: argparse.ArgumentParser, options: argparse.Namespace) 
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
     if (options.show or options.compare) and (options.names or options.suite != "standard"):
         parser.error("--show and --compare take no names or --suite")
-    allocators = "default_allocator", "retuned_allocator"
-    for flag in ("dtype", "device", "against", "rounds", *allocators, "json"):
+    for flag in ("dtype", "device", "against", "rounds", "retuned_allocator", "json"):
         given = getattr(options, flag) != parser.get_default(flag)
         if given and (options.show or options.compare or options.list):
             parser.error(f"--{flag.replace('_', '-')} goes only with a run")
@@ -142,7 +140,7 @@ def main(arguments: list[str] | None = None) -> int:
         agreed = run_all(run, entries, options)
     print(report.summary(run.results) + report.growth(run.results))
     if options.chart:
-        from benchmarks import chart  # Here, since only it needs matplotlib.
+        from benchmarks.reporting import chart  # Here, since only it needs matplotlib.
 
         try:
             chart.draw(run, options.chart)

@@ -10,8 +10,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import results
-from benchmarks.results import RIVALS, Result, Run
+from benchmarks.harness import results
+from benchmarks.harness.results import RIVALS, Result, Run
 
 DOCS = pathlib.Path(__file__).resolve().parents[1] / "docs"
 PAGE, CHART = DOCS / "benchmarks.md", DOCS / "benchmarks.png"
@@ -171,7 +171,7 @@ def with_tables(page: str) -> str:
 
 
 def main() -> None:
-    from benchmarks import chart  # Here, since only it needs matplotlib.
+    from benchmarks.reporting import chart  # Here, since only it needs matplotlib.
 
     try:
         page = with_tables(PAGE.read_text("utf-8"))

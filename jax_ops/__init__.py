@@ -1,14 +1,15 @@
 """Native kernels for JAX: PrRoI pooling, LSQ, dropout, octree convolution and GroupNorm + SiLU."""
 
 from jax_ops import octree
-from jax_ops._dropout import dropout, dropout_mask, dropout_with_mask
-from jax_ops._ffi import export_checks
-from jax_ops._group_norm import group_norm_silu
-from jax_ops._lsq import lsq, lsq_quantize
-from jax_ops._lsq_grid import lsq_init
-from jax_ops._prroi import prroi_pool, prroi_pool_pyramid
-from jax_ops._resblock import resblock
-from jax_ops._resblock_params import resblock_params_from_torch
+from jax_ops._core.ffi import export_checks
+from jax_ops._ops.dropout.op import dropout, dropout_mask, dropout_with_mask
+from jax_ops._ops.group_norm.op import group_norm_silu
+from jax_ops._ops.lsq.grid import lsq_init
+from jax_ops._ops.lsq.op import lsq, lsq_quantize
+from jax_ops._ops.prroi.op import prroi_pool, prroi_pool_pyramid
+from jax_ops._ops.resblock.op import resblock
+from jax_ops._ops.resblock.params import resblock_params_from_torch
+from jax_ops._stored import names as _stored_names
 from jax_ops._version import __version__ as __version__
 from jax_ops.octree import Octree, build_octree, octree_conv, octree_deconv, sparse_conv
 
@@ -32,3 +33,5 @@ __all__ = [
     "resblock_params_from_torch",
     "sparse_conv",
 ]
+
+_stored_names.reopen(__name__)

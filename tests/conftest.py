@@ -25,7 +25,7 @@ def pytest_configure():
         sys.modules["jax_ops._host"] = import_built("_host_sanitized")
         sys.modules["jax_ops._cpu_baseline"] = import_built("_cpu_sanitized")
     if name := os.environ.get("JAX_OPS_EMULATE"):
-        from jax_ops._ffi import backends
+        from jax_ops._core.ffi import backends
         from support import register_emulator
 
         backends.BACKENDS["cpu"] = register_emulator(name)

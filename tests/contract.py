@@ -17,7 +17,7 @@ import pytest
 from jax.experimental import checkify
 
 import jax_ops
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 from mismatches import assert_mismatches_are_refused
 from sharding import ShardingContract
 from support import (
@@ -30,7 +30,7 @@ from support import (
     own_kernels,
     runs_cuda_kernels,
 )
-from tools.gpu_check import OPS
+from tools.gpu.check import OPS
 
 
 @dataclasses.dataclass(frozen=True)

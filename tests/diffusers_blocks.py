@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks.harness import peers
 from jax_ops import dropout_mask
 from support import DATA
 

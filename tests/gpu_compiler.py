@@ -17,8 +17,8 @@ from jax.experimental import topologies
 
 import jax_ops
 from contract import from_every_contract
-from jax_ops._ffi import backends
-from jax_ops._refusal import refuse_if
+from jax_ops._core.ffi import backends
+from jax_ops._core.refusal import refuse_if
 from sharding import collectives, with_gradients
 from support import kernel_calls, own_kernels
 

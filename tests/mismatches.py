@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jax_ops._ffi import custom_call
+from jax_ops._core.ffi import custom_call
 from support import (
     kernel_calls,
 )

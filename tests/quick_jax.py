@@ -37,7 +37,7 @@ def share_compiled_programs():
     A sharded program's key does not cover the code that builds its shards, so the folder changes
     with that code.
     """
-    call_layer = b"".join(path.read_bytes() for path in sorted(ROOT.glob("jax_ops/_ffi/*.py")))
+    call_layer = b"".join(path.read_bytes() for path in sorted(ROOT.glob("jax_ops/_core/ffi/*.py")))
     cache = ROOT / "build" / "xla-cache" / hashlib.sha256(call_layer).hexdigest()[:12]
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

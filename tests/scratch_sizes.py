@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from jax_ops import _batch_norm, _sparse_conv
-from jax_ops._ffi import backends
-from jax_ops.octree._blend import blend
+from jax_ops._core.ffi import backends
+from jax_ops._ops import sparse_conv
+from jax_ops._ops.batch_norm import op as batch_norm_op
+from jax_ops.octree._ops.blend import blend
 
 
 def _programs(rng):
@@ -45,18 +46,18 @@ def _programs(rng):
         [(size(32), size(200), size(200), width), (size(2000), 5)],
     )
     yield lambda x, w: jax_ops.sparse_conv(x, w, table()), [(rows, width), (taps, width, other)]
-    grouped = _sparse_conv.Options("auto", None, rows, groups=groups)
+    grouped = sparse_conv.Options("auto", None, rows, groups=groups)
     yield (
-        lambda x, w: _sparse_conv.convolve(x, w, table(), w[0, 0], table()[:, 0] == 0, grouped),
+        lambda x, w: sparse_conv.convolve(x, w, table(), w[0, 0], table()[:, 0] == 0, grouped),
         [(rows, groups * narrow), (taps, narrow, groups * narrow)],
     )
     yield (
         lambda x, w: blend(x, w.astype(np.float32), table(), implementation="auto"),
         [(rows, width), (rows // 2 + 1, taps)],
     )
-    norm = _batch_norm.Options("auto", None, relu=True, has_residual=True)
+    norm = batch_norm_op.Options("auto", None, relu=True, has_residual=True)
     yield (
-        lambda x, v: _batch_norm.batch_norm(x, x[:, 0] > 0, v, v, x, None, 1e-5, options=norm)[0],
+        lambda x, v: batch_norm_op.batch_norm(x, x[:, 0] > 0, v, v, x, None, 1e-5, options=norm)[0],
         [(rows, width), (width,)],
     )
     along, block = axis or 0, size(256)

@@ -21,8 +21,9 @@ import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
 import scratch_sizes
-from jax_ops import _batch_norm, octree
-from jax_ops._refusal import refuse_if
+from jax_ops import octree
+from jax_ops._core.refusal import refuse_if
+from jax_ops._ops.batch_norm import op as batch_norm_op
 
 CLOUDS = [np.sin(np.arange(3.0 * count) ** 2).reshape(count, 3) ** 3 for count in (14, 6)]
 TREE = jax_ops.build_octree(CLOUDS, 3, 1)
@@ -63,9 +64,10 @@ def block(x, temb, vector, kernel, shortcut, precision="highest", **options):
 
 
 def batch_norm(x, scale, residual):
-    options = _batch_norm.Options("ffi", None, relu=True, has_residual=True)
+    options = batch_norm_op.Options("ffi", None, relu=True, has_residual=True)
     mask = values(*x.shape[:-1]) > -0.5
-    return _batch_norm.batch_norm(x, mask, scale, -scale, residual, None, 1e-5, options=options)[0]
+    y, _ = batch_norm_op.batch_norm(x, mask, scale, -scale, residual, None, 1e-5, options=options)
+    return y
 
 
 def programs():

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import peers
+from benchmarks.harness import peers
 from builds import BUILD, ROOT, import_built
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 from quick_jax import XLA_FLAGS
 
 DATA = ROOT / "tests" / "data"

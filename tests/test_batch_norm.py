@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from contract import Case, Contract
-from jax_ops import _batch_norm
+from jax_ops._ops.batch_norm import op as batch_norm_op
 from sharding import Layout, collectives, mesh_of, with_gradients
 from support import WIDE_LOAD, WIDE_STORE, assert_close, f64, normal, wide
 
@@ -18,12 +18,11 @@ EPSILON = 1e-3
 
 def batch_norm(x, mask, vectors, residual=None, *, relu, implementation, axis_name=None):
     """`vectors` has the scale and the bias, and for evaluation the mean and the variance."""
-    options = _batch_norm.Options(implementation, axis_name, relu, residual is not None)
+    options = batch_norm_op.Options(implementation, axis_name, relu, residual is not None)
     scale, bias, *given = vectors
-    given = _batch_norm.Statistics(*given) if given else None
-    return _batch_norm.batch_norm(x, mask, scale, bias, residual, given, EPSILON, options=options)[
-        0
-    ]
+    given = batch_norm_op.Statistics(*given) if given else None
+    y, _ = batch_norm_op.batch_norm(x, mask, scale, bias, residual, given, EPSILON, options=options)
+    return y
 
 
 def reference(x, mask, vectors, residual=None, *, relu):
@@ -166,10 +165,10 @@ def test_statistics_across_devices(kind, rng):
 
 
 @pytest.mark.transformation
-def test_it_exports_without_a_waiver_for_any_number_of_rows(rng):
+def test_the_twin_exports_without_a_waiver_for_any_number_of_rows(rng):
     case = make_case((7, 3), residual=False)
     (_, *args), (expected, *_) = case.sample(rng)
     (rows,) = jax.export.symbolic_shape("rows")
     shapes = (rows, 3), (rows,), (2, 3)
     types = map(jax.ShapeDtypeStruct, shapes, (arg.dtype for arg in args))
-    assert_close(jax.export.export(jax.jit(case.function("auto")))(*types).call(*args), expected)
+    assert_close(jax.export.export(jax.jit(case.function("xla")))(*types).call(*args), expected)

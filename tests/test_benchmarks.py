@@ -15,20 +15,11 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import (
-    compare,
-    device_clock,
-    heap,
-    measure,
-    peers,
-    publish,
-    report,
-    results,
-    suites,
-    turns,
-)
+from benchmarks import publish
+from benchmarks.harness import device_clock, heap, measure, peers, results, suites, turns
+from benchmarks.harness.workload import Contestant, Disagreement, Role, Workload, training_steps
 from benchmarks.ops import dropout, group_norm, lsq, models, octree_conv, odd_shapes, prroi
-from benchmarks.workload import Contestant, Disagreement, Role, Workload, training_steps
+from benchmarks.reporting import compare, report
 from support import DATA, run_python
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
@@ -368,7 +359,6 @@ def test_a_damaged_file_is_refused(place, value, message, tmp_path, capsys):
         (["--show", "absent.json"], "cannot read absent.json"),
         (["--show", __file__], "as benchmark results"),
         (["--show", STORED, "lsq"], "take no names"),
-        (["--default-allocator", "--retuned-allocator"], "not allowed with"),
         (["--list", "--rounds=2"], "--rounds goes only with a run"),
     ],
 )

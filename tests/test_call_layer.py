@@ -9,12 +9,12 @@ import pytest
 from packaging.requirements import Requirement
 
 import jax_ops
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 from sharding import mesh_of
 from support import NUMERICS, ROOT, assert_equal, normal, run_pytest, run_python
 
 AVAILABLE = backends.host.instruction_sets()
-REPORT = "from jax_ops._ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
+REPORT = "from jax_ops._core.ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
 
 
 def test_numerics_on_the_other_instruction_sets():
@@ -53,7 +53,7 @@ def test_a_version_that_the_runtime_has_dropped_is_refused_and_jax_still_starts(
     """XLA takes handlers from version 0.1 on."""
     program = """
 import types, jax, pytest
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 with pytest.raises(ImportError, match="built for XLA FFI 0.0, .* has dropped that version"):
     backends.register("older", types.SimpleNamespace(ffi_version=(0, 0)), "cpu")
 assert jax.numpy.ones(2).sum() == 2

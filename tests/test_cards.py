@@ -8,7 +8,7 @@ import pytest
 
 import jax_ops
 from jax_ops import _self_check
-from jax_ops._ffi import backends, cards
+from jax_ops._core.ffi import backends, cards
 from support import kernel_calls, register_emulator
 
 H100, T4 = ("NVIDIA H100", "9.0"), ("Tesla T4", "7.5")

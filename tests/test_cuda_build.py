@@ -10,9 +10,9 @@ import subprocess
 import pytest
 
 from builds import BUILD
-from jax_ops._ffi import backends
-from tools import kernel_budgets, sass
-from tools.gpu_check import OPS
+from jax_ops._core.ffi import backends
+from tools.gpu import kernel_budgets, sass
+from tools.gpu.check import OPS
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from contract import Case, Contract
-from jax_ops import _dropout, dropout, dropout_mask, dropout_with_mask
+from jax_ops import dropout, dropout_mask, dropout_with_mask
+from jax_ops._ops.dropout import op as dropout_op
 from sharding import Layout, mesh_of
 from support import (
     DATA,
@@ -98,8 +99,8 @@ def test_the_reference_is_philox():
 
 
 def mask_from(first_index, key, size, rate, implementation):
-    options = _dropout._Options(implementation, (size,), (size,), first_index=first_index)
-    return _dropout._dropout_mask(key, rate, options=options)
+    options = dropout_op._Options(implementation, (size,), (size,), first_index=first_index)
+    return dropout_op._dropout_mask(key, rate, options=options)
 
 
 @pytest.mark.numerics

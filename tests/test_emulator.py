@@ -14,7 +14,7 @@ import pytest
 
 import jax_ops
 from builds import import_built
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 from sampling import EXHAUSTIVE, SEED
 from support import (
     NUMERICS,
@@ -27,7 +27,7 @@ from support import (
     run_python,
     sanitizer_environment,
 )
-from tools.gpu_check import KERNELS_ONLY, OPS
+from tools.gpu.check import KERNELS_ONLY, OPS
 
 # In the order of Fault in probes.cu.
 FAULTS = [

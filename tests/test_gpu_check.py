@@ -9,13 +9,13 @@ import zipfile
 
 import pytest
 
-from benchmarks import suites
-from jax_ops._ffi import cards
+from benchmarks.harness import suites
+from jax_ops._core.ffi import cards
 from support import ROOT, run_function
-from tools import gpu_check
-from tools.job_runner import Job, Run, Stage
+from tools.gpu import check
+from tools.gpu.job_runner import Job, Run, Stage
 
-HOST = gpu_check.Host("A card", "90", gigabytes=80)
+HOST = check.Host("A card", "90", gigabytes=80)
 HANGS = ["sh", "-c", "echo so far; sleep 999"]
 
 
@@ -85,12 +85,12 @@ def planned(tmp_path, monkeypatch):
     smi.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in ("LOGS", "WHEELS"):
-        monkeypatch.setattr(gpu_check, name, tmp_path / name)
-    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
+        monkeypatch.setattr(check, name, tmp_path / name)
+    monkeypatch.setattr(check.signal, "signal", lambda *_: None)
     monkeypatch.setattr(Run, "execute", lambda run, deadline: not runs.append((run, deadline)))
 
     def plan(*arguments):
-        assert gpu_check.main(["--out", str(tmp_path), *arguments]) == 0
+        assert check.main(["--out", str(tmp_path), *arguments]) == 0
         run, deadline = runs.pop()
         assert deadline < time.monotonic() + 9 * 60
         return run
@@ -112,7 +112,7 @@ def test_values_graphs_and_memcheck_come_before_speed_and_the_rest_in_a_second_c
     names, later = ([stage.name for stage in run.stages] for run in (first, second))
     assert names[:5] == ["build", "self-check", "values", "graphs", "memcheck"]
     assert names[-1] == "benchmark" and later[0] == "build"
-    assert sorted(names + later[1:]) == sorted(gpu_check.STAGES)
+    assert sorted(names + later[1:]) == sorted(check.STAGES)
     assert first.out != second.out  # The second keeps the first one's results.
 
 
@@ -137,13 +137,13 @@ class Collection:
 
 
 def check_selections():
-    names = *gpu_check.OPS, "ordered_sum", "prroi_pyramid", "refusal"
+    names = *check.OPS, "ordered_sum", "prroi_pyramid", "refusal"
     files, tests = [f"tests/test_{name}.py" for name in names], Collection()
     options = "--collect-only", "-qq", "--assert=plain", "-m", ""
     assert pytest.main([*files, *options], plugins=[tests]) == 0
     huge, large, taken = tests.marked("huge"), tests.marked("large"), {}
-    for name, make in gpu_check.STAGES.items():
-        commands = [job.command for job in make(HOST, gpu_check.OPS).jobs]
+    for name, make in check.STAGES.items():
+        commands = [job.command for job in make(HOST, check.OPS).jobs]
         selections = [tests.taken_by(command) for command in commands if "pytest" in command]
         assert all(selections), name  # pytest fails when it has nothing to run.
         taken[name] = set().union(*selections)
@@ -159,11 +159,11 @@ def test_the_jobs_take_every_test_of_a_kernel_but_the_huge_ones():
 def test_the_build_fails_if_the_card_would_get_plain_jax(monkeypatch):
     monkeypatch.setattr(cards, "obstacle", lambda: "The driver is too old.")
     with pytest.raises(SystemExit, match="too old"):
-        exec(gpu_check.STAGES["build"](HOST, []).jobs[-1].command[-1])
+        exec(check.STAGES["build"](HOST, []).jobs[-1].command[-1])
 
 
-@pytest.mark.parametrize("op", gpu_check.OPS)
+@pytest.mark.parametrize("op", check.OPS)
 def test_there_is_a_benchmark_for_each_op(op):
-    jobs = gpu_check.STAGES["benchmark"](HOST, [op]).jobs
+    jobs = check.STAGES["benchmark"](HOST, [op]).jobs
     names = [entry.name for entry in suites.entries("gpu")]
     assert jobs and all(any(name.startswith(job.command[-1]) for name in names) for job in jobs)

@@ -19,10 +19,10 @@ import test_resblock
 import test_sparse_conv
 
 import prroi_cases
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 from jax_ops.octree import build_octree
 from support import register_emulator
-from tools.gpu_check import OPS
+from tools.gpu.check import OPS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

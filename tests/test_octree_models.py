@@ -15,9 +15,8 @@ from test_octree_growth import assert_ocnns_tree
 from test_octree_networks import blank, ocnn, pad_rows, surfaces, torch
 
 import jax_ops.nnx as ours
-from benchmarks import peers
+from benchmarks.harness import peers
 from jax_ops import build_octree, octree
-from jax_ops._layers import initializers
 from support import assert_close, assert_equal, normal, peer, refused
 
 __all__ = ["ocnn", "torch"]  # Fixtures.
@@ -313,17 +312,6 @@ def test_spconvs_weight_is_refused_at_a_depth_where_empty_cells_have_rows():
         run(2)
     ours.load_torch_state(layer, {"weights": np.ones((8, 1, 1), np.float32)})  # As in ocnn.
     assert run(2).sum() == TREE.num_nodes(2, True)
-
-
-@pytest.mark.parametrize("shape", [(27, 5, 7), (8, 256, 96), (300, 20)], ids=str)
-def test_the_quick_initialisers_give_jaxs_weights(shape):
-    key = jax.random.key(3)
-    for quick, axes in (
-        (initializers.lecun_normal, (-2, -1)),
-        (initializers.lecun_normal_transposed, (-1, -2)),
-    ):
-        expected = jax.nn.initializers.lecun_normal(*axes)(key, shape, jnp.float32)
-        np.testing.assert_array_equal(quick(key, shape), expected)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from test_octree_conv import PADDED, TREE, clouds
 
-from benchmarks import peers
+from benchmarks.harness import peers
 from jax_ops import build_octree, linen, octree
 from jax_ops.nnx import (
     OctreeBatchNorm,

@@ -11,8 +11,8 @@ from test_octree_conv import PADDED, TREE, clouds
 
 from contract import Case, Contract
 from jax_ops import build_octree, export_checks, octree
-from jax_ops._ffi import backends
-from jax_ops.octree._blend import blend
+from jax_ops._core.ffi import backends
+from jax_ops.octree._ops.blend import blend
 from sharding import Layout, collectives, mesh_of
 from support import (
     WIDE_LOAD,
@@ -331,29 +331,21 @@ def test_a_plain_linear_map_transposes(name, rng):
 
 
 @pytest.mark.transformation
-def test_padding_and_max_pooling_export_without_a_waiver_for_any_batch(rng):
-    def member(x, value):
-        return octree.max_pool(octree.pad(x, TREE, 3, value=value), TREE, 3).sum()
-
-    step = jax.jit(jax.grad(lambda *both: jax.vmap(member, (0, None))(*both).sum(), (0, 1)))
-    xs, value = normal(rng, (2, TREE.num_rows(3, True), 3)), np.float32(0.5)
-    batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *xs.shape[1:]), xs.dtype)
-    jax.tree.map(
-        assert_close, jax.export.export(step)(batch, value).call(xs, value), step(xs, value)
-    )
-
-
-def test_blends_export_for_cuda_without_a_waiver_unless_the_kernels_are_asked_for(rng):
-    if "cuda" not in backends.BACKENDS:
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("pool", "kernel"), [(octree.max_pool, "max_pool"), (octree.avg_pool, "blend_forward")]
+)
+def test_pooling_exports_as_what_it_runs(pool, kernel, platform, rng):
+    if platform not in backends.BACKENDS:
         pytest.skip("built without nvcc")
 
     def calls(implementation, checks):
-        pool = jax.jit(lambda x: octree.avg_pool(x, TREE, 3, implementation=implementation))
-        export = jax.export.export(pool, platforms=["cuda"], disabled_checks=checks)
+        run = jax.jit(lambda x: pool(x, TREE, 3, implementation=implementation))
+        export = jax.export.export(run, platforms=[platform], disabled_checks=checks)
         return kernel_calls(export(features(rng, TREE, 3, False)).mlir_module())
 
-    assert calls("auto", []) == []
-    assert calls("ffi", export_checks()) == ["blend_forward"]
+    assert calls("auto", export_checks()) == [kernel]
+    assert calls("xla", []) == []
 
 
 def test_the_points_gradient_against_finite_differences(x64, rng):

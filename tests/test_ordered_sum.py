@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ops._ffi import batched_with, ordered_sum
+from jax_ops._core.ffi import batched_with, ordered_sum
 from mismatches import assert_mismatches_are_refused
 from support import assert_close, f64, kernel_calls, normal, wide
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops
-from jax_ops._refusal import refuse_if
+from jax_ops._core.refusal import refuse_if
 from sharding import mesh_of
 from support import assert_equal, kernel_calls, refused, run_function
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from test_group_norm import reference as group_norm
 
-from benchmarks import heap
+from benchmarks.harness import heap
 from contract import Case, Contract
 from jax_ops import dropout_mask, export_checks, resblock, resblock_params_from_torch
 from sharding import Layout, mesh_of

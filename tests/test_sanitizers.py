@@ -6,7 +6,7 @@ import pytest
 
 from builds import BUILD
 from support import NUMERICS, run_pytest, run_python, sanitizer_environment
-from tools.gpu_check import KERNELS_ONLY, OPS
+from tools.gpu.check import KERNELS_ONLY, OPS
 
 
 def sanitized():
@@ -38,7 +38,7 @@ def test_a_planted_fault_is_caught(points, report):
     program = f"""
 import conftest, numpy as np
 conftest.pytest_configure()
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 print(backends.BACKENDS["cpu"].module.__name__, flush=True)
 x = {points}
 {BUILDER}

@@ -16,7 +16,7 @@ import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
 import stored
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 from support import DATA, assert_close, kernel_calls, load, refused, run_python
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -18,7 +18,7 @@ from test_resblock import param_shapes
 import jax_ops
 from contract import from_every_contract
 from jax_ops import _self_check, build_octree
-from jax_ops._ffi import backends
+from jax_ops._core.ffi import backends
 from support import run_function
 
 FLAT = 16  # Bytes for each call. The smallest block of the heap has 32.

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import peers
-from benchmarks.workload import (
+from benchmarks.harness import peers
+from benchmarks.harness.workload import (
     Peers,
     Workload,
     counting_passes,
@@ -16,7 +16,7 @@ from benchmarks.workload import (
     scaled,
     training_steps,
 )
-from jax_ops import _batch_norm
+from jax_ops._ops.batch_norm import op as batch_norm_op
 
 EPSILON = 1e-5
 
@@ -25,8 +25,8 @@ def _ours(
     x: Any, scale: Any, bias: Any, other: Any, mask: Any, implementation: Any = "auto"
 ) -> Any:
     """What `OctreeBatchNorm` calls, so that this runs without Flax."""
-    options = _batch_norm.Options(implementation, None, relu=True, has_residual=True)
-    return _batch_norm.batch_norm(x, mask, scale, bias, other, None, EPSILON, options=options)[0]
+    options = batch_norm_op.Options(implementation, None, relu=True, has_residual=True)
+    return batch_norm_op.batch_norm(x, mask, scale, bias, other, None, EPSILON, options=options)[0]
 
 
 def _plain(x: Any, scale: Any, bias: Any, other: Any, mask: Any) -> jax.Array:

@@ -8,8 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import peers
-from benchmarks.workload import Contestant, Missing, Peers, Role, Workload, gradient_norm, normal
+from benchmarks.harness import peers
+from benchmarks.harness.workload import (
+    Contestant,
+    Missing,
+    Peers,
+    Role,
+    Workload,
+    gradient_norm,
+    normal,
+)
 
 
 def diffusers_unet(diffusers: Any, widths: tuple[int, ...]) -> Any:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from benchmarks import peers
-from benchmarks.workload import (
+from benchmarks.harness import peers
+from benchmarks.harness.workload import (
     Disagreement,
     Peers,
     Workload,

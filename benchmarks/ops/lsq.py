@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_ops
-from benchmarks import peers
-from benchmarks.workload import (
+from benchmarks.harness import peers
+from benchmarks.harness.workload import (
     Peers,
     Workload,
     check_close,

@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workload import Contestant, Disagreement, Role, Workload, gradient_norm, normal
+from benchmarks.harness.workload import (
+    Contestant,
+    Disagreement,
+    Role,
+    Workload,
+    gradient_norm,
+    normal,
+)
 
 
 def _contestant(name: str, role: Role, model: Any, x: jax.Array) -> Contestant:

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from benchmarks import peers, scans
-from benchmarks.results import Work
-from benchmarks.scans import DEPTH
-from benchmarks.workload import (
+from benchmarks.harness import peers
+from benchmarks.harness.results import Work
+from benchmarks.harness.workload import (
     Contestant,
     Missing,
     Peers,
@@ -24,6 +23,8 @@ from benchmarks.workload import (
     normal,
     training_steps,
 )
+from benchmarks.ops import _scans
+from benchmarks.ops._scans import DEPTH
 
 
 def _ours(x: jax.Array, weight: jax.Array, tree: jax_ops.Octree, **options: Any) -> jax.Array:
@@ -111,8 +112,8 @@ def convolution(
     size: float = 1,
     with_bias: bool = False,
 ) -> Workload:
-    name, points = scans.load(scan)
-    clouds = scans.resized(points, size)
+    name, points = _scans.load(scan)
+    clouds = _scans.resized(points, size)
     tree = jax_ops.build_octree(clouds, DEPTH)
     rows, pairs = tree.num_rows(DEPTH, True), int((_table(tree, stride) >= 0).sum())
     x, weight = normal(0, (rows, channels), dtype), normal(1, (27, channels, channels), dtype)
@@ -140,7 +141,7 @@ def convolution(
 
 
 def padding(dtype: str, channels: int) -> Workload:
-    name, points = scans.load()
+    name, points = _scans.load()
     exact = jax_ops.build_octree(points, DEPTH)
     weight = normal(1, (27, channels, channels), dtype)
 
@@ -156,7 +157,7 @@ def padding(dtype: str, channels: int) -> Workload:
 
 
 def grouped(dtype: str, channels: int, groups: int) -> Workload:
-    name, points = scans.load()
+    name, points = _scans.load()
     tree, width = jax_ops.build_octree(points, DEPTH), channels // groups
 
     def tap_by_tap(x: jax.Array, weight: jax.Array, tree: jax_ops.Octree) -> jax.Array:

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 import jax_ops
-from benchmarks import peers, scans
-from benchmarks.results import Work
-from benchmarks.scans import DEPTH
-from benchmarks.workload import (
+from benchmarks.harness import peers
+from benchmarks.harness.results import Work
+from benchmarks.harness.workload import (
     Contestant,
     Disagreement,
     Peers,
@@ -21,6 +20,8 @@ from benchmarks.workload import (
     normal,
     training_steps,
 )
+from benchmarks.ops import _scans
+from benchmarks.ops._scans import DEPTH
 
 
 def _check_tables(theirs: Any, ours: jax_ops.Octree) -> None:
@@ -30,8 +31,8 @@ def _check_tables(theirs: Any, ours: jax_ops.Octree) -> None:
 
 
 def building(scan: str = "kinect_bottles", size: float = 1, in_jit: bool = False) -> Workload:
-    name, points = scans.load(scan)
-    clouds = scans.resized(points, size)
+    name, points = _scans.load(scan)
+    clouds = _scans.resized(points, size)
     ours = Contestant("jax_ops", Role.OURS, (clouds, DEPTH), jax_ops.build_octree, jit=False)
     count = sum(map(len, clouds))
     if in_jit:
@@ -55,7 +56,7 @@ def building(scan: str = "kinect_bottles", size: float = 1, in_jit: bool = False
 
 def wide_table(dtype: str, channels: int = 32) -> Workload:
     """A tree does not store it, so each call of a 5x5x5 convolution computes it."""
-    name, points = scans.load()
+    name, points = _scans.load()
     tree = jax.device_put(jax_ops.build_octree(points, DEPTH))
 
     def table(tree: jax_ops.Octree) -> Any:
@@ -71,10 +72,10 @@ def wide_table(dtype: str, channels: int = 32) -> Workload:
 
 
 def interpolation(dtype: str, channels: int, size: float = 1) -> Workload:
-    name, points = scans.load()
-    clouds = scans.resized(points, size)
+    name, points = _scans.load()
+    clouds = _scans.resized(points, size)
     tree = jax_ops.build_octree(clouds, DEPTH)
-    queries = scans.queries(*clouds)
+    queries = _scans.queries(*clouds)
 
     def op(x: jax.Array, tree: jax_ops.Octree, queries: jax.Array, **options: Any) -> jax.Array:
         return jax_ops.octree.interpolate(x, tree, DEPTH, points=queries, nonempty=True, **options)

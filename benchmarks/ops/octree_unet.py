@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 import jax_ops
-from benchmarks import peers, scans
-from benchmarks.scans import DEPTH
-from benchmarks.workload import Contestant, Missing, Peers, Role, Workload, gradient_norm
+from benchmarks.harness import peers
+from benchmarks.harness.workload import Contestant, Missing, Peers, Role, Workload, gradient_norm
+from benchmarks.ops import _scans
+from benchmarks.ops._scans import DEPTH
 
 CLASSES = 8
 # The sizes of the LiDAR example, where the norms weigh most.
@@ -72,8 +73,8 @@ def workload(dtype: str, **sizes: Any) -> Workload:
 
     from jax_ops.nnx import OctreeUNet
 
-    name, points = scans.load()
-    tree, queries = jax_ops.build_octree(points, DEPTH), scans.queries(points)
+    name, points = _scans.load()
+    tree, queries = jax_ops.build_octree(points, DEPTH), _scans.queries(points)
     x = np.asarray(tree.input_features("LP", nonempty=True))
     labels = np.random.default_rng(0).integers(CLASSES, size=len(queries))
     options: Any = {"nonempty": True, "dtype": dtype, **sizes}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from benchmarks.results import Work
-from benchmarks.workload import Workload, normal, training_steps
+from benchmarks.harness.results import Work
+from benchmarks.harness.workload import Workload, normal, training_steps
 
 _SHAPES_OF_A_KIND = 6
 Random = np.random.Generator

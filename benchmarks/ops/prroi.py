@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
-from benchmarks import prroi_rivals as rivals
-from benchmarks.workload import (
+from benchmarks.harness.workload import (
     Contestant,
     Role,
     Workload,
@@ -20,6 +19,7 @@ from benchmarks.workload import (
     scaled,
     training_steps,
 )
+from benchmarks.ops import _prroi_rivals as rivals
 
 
 def _in_nchw(pool: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

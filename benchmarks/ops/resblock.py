@@ -8,10 +8,17 @@ import jax
 import numpy as np
 
 import jax_ops
-from benchmarks import peers
+from benchmarks.harness import peers
+from benchmarks.harness.results import Work
+from benchmarks.harness.workload import (
+    Peers,
+    Workload,
+    arithmetic_floor,
+    normal,
+    scaled,
+    training_steps,
+)
 from benchmarks.ops import group_norm
-from benchmarks.results import Work
-from benchmarks.workload import Peers, Workload, arithmetic_floor, normal, scaled, training_steps
 
 
 def _plain(x: jax.Array, params: Any, by_channel: bool) -> jax.Array:

@@ -1,6 +1,7 @@
 """The ops as Flax Linen layers."""
 
-import jax_ops._layers  # noqa: F401  First, since it says what to install.
+import jax_ops._flax  # noqa: F401  First, since it says what to install.
+from jax_ops._stored import names as _stored_names
 from jax_ops.linen._attention import dot_product_attention
 from jax_ops.linen._layers import Dropout, GroupNormSiLU, ResBlock
 from jax_ops.linen._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
@@ -24,3 +25,5 @@ __all__ = [
     "dot_product_attention",
     "upgrade_state",
 ]
+
+_stored_names.reopen(__name__)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import DTypeLike
 
-from jax_ops._checks import Implementation
-from jax_ops._layers.common import drop_attention
+from jax_ops._core.checks import Implementation
+from jax_ops._flax.common import drop_attention
 
 
 def dot_product_attention(

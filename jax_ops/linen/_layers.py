@@ -5,13 +5,12 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._checks import Implementation
-from jax_ops._dropout import Mode
-from jax_ops._layers import common, resblock
-from jax_ops._layers.common import Initializer, PromoteDtype
-from jax_ops._resblock import TimeEmbeddingNorm
+from jax_ops._core.checks import Implementation
+from jax_ops._flax import common, resblock
+from jax_ops._flax.common import Initializer, PromoteDtype
+from jax_ops._ops.dropout.op import Mode
+from jax_ops._ops.resblock.op import TimeEmbeddingNorm
 from jax_ops.linen._parameters import Parameters, declare
-from jax_ops.linen._prroi import PrRoIPool  # noqa: F401  # Older pickles look for it here.
 
 
 class Dropout(nn.Dropout):

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._checks import Implementation
-from jax_ops._layers import common
-from jax_ops._layers import octree as shared
-from jax_ops._layers.common import Initializer, PromoteDtype
+from jax_ops._core.checks import Implementation
+from jax_ops._flax import common
+from jax_ops._flax import octree as shared
+from jax_ops._flax.common import Initializer, PromoteDtype
 from jax_ops.linen._parameters import declare
 from jax_ops.octree import Octree
 

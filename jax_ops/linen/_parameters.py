@@ -6,7 +6,7 @@ import jax
 from flax import linen as nn
 from jax.typing import DTypeLike
 
-from jax_ops._layers.common import Initializer, Shapes
+from jax_ops._flax.common import Initializer, Shapes
 
 
 def declare(module: Any, shapes: Shapes) -> dict[str, jax.Array]:

@@ -6,9 +6,9 @@ import jax
 from flax import linen as nn
 from jax.typing import ArrayLike
 
-from jax_ops._checks import Implementation
-from jax_ops._layers import prroi
-from jax_ops._prroi import Layout
+from jax_ops._core.checks import Implementation
+from jax_ops._flax import prroi
+from jax_ops._ops.prroi.op import Layout
 
 
 class PrRoIPool(nn.Module):

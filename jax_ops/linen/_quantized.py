@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._checks import Implementation
-from jax_ops._layers import common, quantized, quantizer
-from jax_ops._layers.quantized import BlockSize, KernelAxes
-from jax_ops._lsq import Convention
-from jax_ops._lsq_grid import Init
+from jax_ops._core.checks import Implementation
+from jax_ops._flax import common, quantized, quantizer
+from jax_ops._flax.quantized import BlockSize, KernelAxes
+from jax_ops._ops.lsq.grid import Init
+from jax_ops._ops.lsq.op import Convention
 
 _REMEDY = (
     'Linen has no `calibrate`: apply the model to one batch with mutable=["batch_stats"] first, '

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax_ops._layers import upgrade
+from jax_ops._stored import checkpoints
 
 
 def upgrade_state(state: Any) -> Any:
@@ -18,4 +18,4 @@ def upgrade_state(state: Any) -> Any:
     Returns:
         A copy of the same kind.
     """
-    return upgrade.upgraded(state, notes_errors=False)
+    return checkpoints.upgraded(state, notes_errors=False)

@@ -7,11 +7,16 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jax_ops import _state_dict
-from jax_ops._checks import Checks
-from jax_ops.nnx._layers import ResBlock
-from jax_ops.nnx._parameters import assign, children_of
-from jax_ops.nnx._quantized import LSQ
+from jax_ops._core.checks import Checks
+from jax_ops._core.state_dict import (
+    check_names,
+    entries_under,
+    parse_mapping,
+    refuse_resampling_block,
+)
+from jax_ops.nnx._layers.parameters import assign, children_of
+from jax_ops.nnx._layers.quantized import LSQ
+from jax_ops.nnx._layers.resblock import ResBlock
 
 Transform = Callable[[str, np.ndarray], Mapping[str, Any]]
 
@@ -66,19 +71,19 @@ def load_torch_state(
     check = Checks("load_torch_state")
     if not isinstance(module, nnx.Module):
         check.refuse("module", "be an nnx.Module", type(module).__name__, TypeError)
-    prefix, given = _state_dict.entries_under(check, state_dict, prefix)
+    prefix, given = entries_under(check, state_dict, prefix)
     if transform is not None:
         given = _transformed(check, given, transform)
     given = {prefix + key: value for key, value in given.items() if not key.endswith(_UNUSED)}
     for name, layer in _layers(module, prefix):
         if isinstance(layer, ResBlock):
-            _state_dict.refuse_resampling_block(check, state_dict, name)
+            refuse_resampling_block(check, state_dict, name)
     wanted = _entries(check, module, prefix)
     spconv_keys = _convert_spconv_weights(check, wanted, given)
     # safetensors stores a tied weight once, under one of its names.
     filled = {id(entry.variable) for key, entry in wanted.items() if key in given}
     wanted = {k: e for k, e in wanted.items() if k in given or id(e.variable) not in filled}
-    _state_dict.check_names(check, "those of the module", list(wanted), list(given))
+    check_names(check, "those of the module", list(wanted), list(given))
     values = {key: _value_for(check, key, entry, given[key]) for key, entry in wanted.items()}
     _check_ties(check, wanted, values)
     for key, (variable, _, layer) in wanted.items():
@@ -98,7 +103,7 @@ def _transformed(check: Checks, entries: dict[str, Any], transform: Transform) -
     results, sources = {}, dict[str, str]()
     for source, array in entries.items():
         made = transform(source, np.asarray(array))
-        for name, value in _state_dict.parse_mapping(check, "transform's result", made).items():
+        for name, value in parse_mapping(check, "transform's result", made).items():
             if name in results:
                 check.refuse(
                     "transform", f"give {name!r} once", f"it for {sources[name]!r} and {source!r}"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax_ops._layers import upgrade
+from jax_ops._stored import checkpoints
 
 
 def upgrade_state(state: Any) -> Any:
@@ -25,4 +25,4 @@ def upgrade_state(state: Any) -> Any:
         >>> float(layer.step)
         0.25
     """
-    return upgrade.upgraded(state, notes_errors=True)
+    return checkpoints.upgraded(state, notes_errors=True)

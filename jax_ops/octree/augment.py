@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jax_ops._checks import ArrayOrList, Checks
-from jax_ops.octree._points import host_array, parse_cloud
+from jax_ops._core.checks import ArrayOrList, Checks
+from jax_ops.octree._tree.points import host_array, parse_cloud
 
 __all__ = ["distort", "flip", "inside_cube", "orient_normals", "rotate", "scale"]
 

@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
-from jax_ops._checks import Checks
-from jax_ops._layers.quantizer import Variables
-from jax_ops._lsq_grid import METHODS, Method
-from jax_ops.nnx._lsq import LSQ
-from jax_ops.nnx._parameters import assign, read_parameters
+from jax_ops._core.checks import Checks
+from jax_ops._flax.quantizer import Variables
+from jax_ops._ops.lsq.grid import METHODS, Method
+from jax_ops.nnx._layers.lsq import LSQ
+from jax_ops.nnx._layers.parameters import assign, read_parameters
 from jax_ops.nnx._quantization import observers, paths
 from jax_ops.nnx._quantization.kinds import QuantEmbed
 from jax_ops.nnx._quantization.observers import KernelRecord, Record

@@ -8,11 +8,12 @@ from typing import Any, Literal, get_args
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_ops._checks import Checks, Implementation
-from jax_ops._layers.quantized import BlockSize
-from jax_ops._lsq_grid import Init
-from jax_ops.nnx._layers import ResBlock
-from jax_ops.nnx._lsq import LSQ, Label
+from jax_ops._core.checks import Checks, Implementation
+from jax_ops._flax.quantized import BlockSize
+from jax_ops._ops.lsq.grid import Init
+from jax_ops.nnx._layers.lsq import LSQ, Label
+from jax_ops.nnx._layers.quantized import Quantized
+from jax_ops.nnx._layers.resblock import ResBlock
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.kinds import (
     FORMS,
@@ -24,7 +25,6 @@ from jax_ops.nnx._quantization.kinds import (
     weights_of,
 )
 from jax_ops.nnx._quantization.paths import Model
-from jax_ops.nnx._quantized import Quantized
 
 Pattern = str | Sequence[str | int] | nnx.Module
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_ops._checks import Checks
-from jax_ops._lsq import lsq_quantize
-from jax_ops.nnx._lsq import LSQ
-from jax_ops.nnx._parameters import read_parameters
+from jax_ops._core.checks import Checks
+from jax_ops._ops.lsq.op import lsq_quantize
+from jax_ops.nnx._layers.lsq import LSQ
+from jax_ops.nnx._layers.parameters import read_parameters
+from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.kernel_steps import check_fit
 from jax_ops.nnx._quantization.kinds import QuantEmbed
 from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
-from jax_ops.nnx._quantized import Quantized
 
 Arrays = dict[str, np.ndarray]
 

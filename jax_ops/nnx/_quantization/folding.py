@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_ops._checks import Checks, wide_dtype
-from jax_ops._unpromised import Tracer
+from jax_ops._core.checks import Checks, wide_dtype
+from jax_ops._core.unpromised import Tracer
+from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.paths import Model
-from jax_ops.nnx._quantized import Quantized
 
 _check = Checks("fold_batch_norm")
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._layers.quantizer import Quantizer, Variables
-from jax_ops._lsq_grid import LEAST_STEP, Grid, Method, Sharing
+from jax_ops._flax.quantizer import Quantizer, Variables
+from jax_ops._ops.lsq.grid import LEAST_STEP, Grid, Method, Sharing
 
 _MOST_BINS = 8192
 _MOST_BINS_IN_ALL = 2**22

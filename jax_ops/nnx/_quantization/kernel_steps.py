@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._checks import Checks
-from jax_ops._layers.quantizer import PACE, Quantizer, fit_kernel, rounding_error
-from jax_ops._lsq import lsq
-from jax_ops._lsq_grid import METHODS, Init
-from jax_ops.nnx._quantized import Quantized
+from jax_ops._core.checks import Checks
+from jax_ops._flax.quantizer import PACE, Quantizer, fit_kernel, rounding_error
+from jax_ops._ops.lsq.grid import METHODS, Init
+from jax_ops._ops.lsq.op import lsq
+from jax_ops.nnx._layers.quantized import Quantized
 
 # Steps fit if their error is within this factor of that of new ones, or of what training explains.
 _MOST_EXCESS = 1.5

@@ -9,19 +9,20 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 import jax_ops
-from jax_ops import _group_norm, _image_conv
-from jax_ops._checks import Checks, wide_dtype
-from jax_ops._layers import common, resblock
-from jax_ops._layers.quantized import KernelAxes
-from jax_ops._resblock import modulate
-from jax_ops.nnx._layers import ResBlock
-from jax_ops.nnx._lsq import LSQ
-from jax_ops.nnx._octree import OctreeConv, OctreeDeconv
-from jax_ops.nnx._parameters import Parameters, read_parameters
+from jax_ops._core.checks import Checks, wide_dtype
+from jax_ops._flax import common, resblock
+from jax_ops._flax.quantized import KernelAxes
+from jax_ops._ops.group_norm import op as group_norm_op
+from jax_ops._ops.resblock import image_conv
+from jax_ops._ops.resblock.op import modulate
+from jax_ops.nnx._layers.lsq import LSQ
+from jax_ops.nnx._layers.octree import OctreeConv, OctreeDeconv
+from jax_ops.nnx._layers.parameters import Parameters, read_parameters
+from jax_ops.nnx._layers.quantized import QuantConv, Quantized, QuantLinear
+from jax_ops.nnx._layers.resblock import ResBlock
 from jax_ops.nnx._quantization.paths import modules
-from jax_ops.nnx._quantized import QuantConv, Quantized, QuantLinear
 from jax_ops.octree import Octree
-from jax_ops.octree._features import parse_features
+from jax_ops.octree._ops.features import parse_features
 
 Kind = Literal["linear", "conv", "attention", "embed", "conv_transpose", "resblock", "octree"]
 
@@ -131,7 +132,7 @@ class UnfusedResBlock(ResBlock):
     def _apply(self, x: ArrayLike, params: Any, temb: ArrayLike | None, key: Any) -> jax.Array:
         self._check_call(x, params, temb, key)
         x, params = common.promote(self, x, params)
-        options = _group_norm.Options(self.implementation, self.num_groups, self.epsilon)
+        options = group_norm_op.Options(self.implementation, self.num_groups, self.epsilon)
 
         def linear(name: str, x: jax.Array) -> jax.Array:
             if isinstance(layer := getattr(self, name), QuantBlockLayer):
@@ -142,7 +143,7 @@ class UnfusedResBlock(ResBlock):
             if kernel.ndim == 2:
                 y = jnp.dot(x.astype(wide), kernel.astype(wide), precision=self.precision)
             else:
-                y = _image_conv.twin(x, kernel, self.precision).astype(wide)
+                y = image_conv.twin(x, kernel, self.precision).astype(wide)
             if bias is not None:
                 y += jnp.expand_dims(bias.astype(wide), range(y.ndim - 1))
             # The time's gradient is a sum over the pixels, so it stays wide too.
@@ -159,8 +160,8 @@ class UnfusedResBlock(ResBlock):
                 modulate(second[0][None], second[1][None], time.astype(second[0].dtype)),
                 None,
             )
-        hidden = linear("conv1", _group_norm.unchecked(x, *first, None, options))
-        hidden = _group_norm.unchecked(hidden, *second, time, options)
+        hidden = linear("conv1", group_norm_op.unchecked(x, *first, None, options))
+        hidden = group_norm_op.unchecked(hidden, *second, time, options)
         if key is not None:
             hidden = jax_ops.dropout(
                 key, hidden, self.dropout_rate, implementation=self.implementation

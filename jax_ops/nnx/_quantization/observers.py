@@ -14,16 +14,16 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 
-from jax_ops._layers import quantizer
-from jax_ops._layers.quantizer import Quantizer, Variables, fit_kernel
-from jax_ops._lsq_grid import Method
-from jax_ops._refusal import is_known
-from jax_ops.nnx._lsq import LSQ
-from jax_ops.nnx._parameters import assign
+from jax_ops._core.refusal import is_known
+from jax_ops._flax import quantizer
+from jax_ops._flax.quantizer import Quantizer, Variables, fit_kernel
+from jax_ops._ops.lsq.grid import Method
+from jax_ops.nnx._layers.lsq import LSQ
+from jax_ops.nnx._layers.parameters import assign
+from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import histograms, paths
 from jax_ops.nnx._quantization.histograms import Summary
 from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
-from jax_ops.nnx._quantized import Quantized
 
 
 class InputRecord:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from jax_ops._checks import Checks
-from jax_ops.nnx._parameters import children_of
+from jax_ops._core.checks import Checks
+from jax_ops.nnx._layers.parameters import children_of
 
 Model = TypeVar("Model", bound=nnx.Module)
 

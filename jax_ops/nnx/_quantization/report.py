@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_ops._checks import Checks
+from jax_ops._core.checks import Checks
+from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.export import for_each_in_stack
 from jax_ops.nnx._quantization.kinds import Weights, count, weights_of
 from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
-from jax_ops.nnx._quantized import Quantized
 
 
 class Row(NamedTuple):

@@ -1,0 +1,1 @@
+"""Runs workloads: checks that the contestants agree, times them, and records the results."""

@@ -1,0 +1,213 @@
+"""A native kernel as a JAX primitive: its types, batching, derivative and choice of platform."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._core import unpromised
+from jax_ops._core.checks import Checks, Implementation
+from jax_ops._core.ffi import backends, cards, partitioner
+from jax_ops._core.ffi.custom_call import CustomCall
+from jax_ops._core.unpromised import Primitive, ShapedArray, ad, batching, mlir
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static arguments of an op. Each op adds its own."""
+
+    implementation: Implementation
+
+    def attributes(self) -> Mapping[str, int | float]:
+        """What the op's native kernels are told."""
+        return {}
+
+    def under_vmap(self, is_mapped: Sequence[bool]) -> "Options":
+        """The options of the call that a `vmap` over some of the operands makes."""
+        return self
+
+
+class Kernel:
+    """A native kernel, with the plain-JAX twin that defines it.
+
+    `twin(*operands, options)` and `results(*operands, options)` give a tuple of arrays, and of
+    their (shape, dtype). The twin is the kernel's derivative, and stands in where there is none.
+
+    A call's first `split` axes are independent, so the data may be sharded along them. Every
+    operand and result has them; with size 1 an operand is shared along the axis, and a result is
+    summed over it. `vmap` puts further such axes in front, so it is one call and copies nothing.
+
+    With `implementation="xla"` it is the twin as a primitive. Unlike a `custom_jvp`, that keeps its
+    rule for second derivatives through `scan`.
+
+    An `indexed` kernel is also told the row-major index of its elements in the unsharded result.
+    Zeros in all the operands must add nothing to a sum, since they replace XLA's padding.
+
+    `platforms` have a native form. The twin runs on the other one without a warning.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        twin: Callable[..., tuple[jax.Array, ...]],
+        results: Callable[..., Sequence[tuple[Sequence[int], Any]]],
+        indexed: bool = False,
+        platforms: Sequence[str] = ("cpu", "cuda"),
+    ) -> None:
+        self._platforms = platforms
+        self.name, self._twin, self._results, self._indexed = name, twin, results, indexed
+        self._primitive = primitive = Primitive(backends.TARGET_PREFIX + name)
+        primitive.multiple_results = True
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._result_types)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        mlir.register_lowering(primitive, functools.partial(self._lower, None))
+        for platform in ("cpu", "cuda"):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+
+    def __call__(self, *operands: jax.Array, options: Options, split: int = 0) -> list[jax.Array]:
+        return self._primitive.bind(*operands, options=options, split=split, mapped=0)
+
+    def make_linear(self, transpose: "Kernel") -> None:
+        """For a kernel that is linear in its first operand, and takes only integers beside it."""
+
+        def jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+            change = self._primitive.bind(
+                ad.instantiate_zeros(tangents[0]), *operands[1:], **params
+            )
+            return self._primitive.bind(*operands, **params), change
+
+        def transposed(cotangents: Sequence[Any], _: Any, *rest: Any, **params: Any) -> Any:
+            cotangent = ad.instantiate_zeros(cotangents[0])
+            return *transpose._primitive.bind(cotangent, *rest, **params), *[None] * len(rest)
+
+        ad.primitive_jvps[self._primitive] = jvp
+        ad.primitive_transposes[self._primitive] = transposed
+
+    def transposes_to(self, transpose: "Kernel", constants: Callable[[Any], int]) -> None:
+        """For a kernel that is linear in all but its first `constants(options)` operands.
+
+        `transpose` takes those first operands, and then a cotangent for each result.
+        """
+
+        def transposed(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
+            count = constants(params["options"])
+            results = transpose._primitive.bind(
+                *operands[:count], *map(ad.instantiate_zeros, cotangents), **params
+            )
+            pairs = zip(operands, [*[None] * count, *results], strict=True)
+            return [own if ad.is_undefined_primal(operand) else None for operand, own in pairs]
+
+        ad.primitive_transposes[self._primitive] = transposed
+
+    def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return _bind_jitted(self._primitive, *operands, **params)
+
+    def _result_types(
+        self, *operands: ShapedArray, options: Options, split: int, mapped: int
+    ) -> list[ShapedArray]:
+        batch = jax.lax.broadcast_shapes(*(operand.shape[:mapped] for operand in operands))
+        members = [jax.ShapeDtypeStruct(aval.shape[mapped:], aval.dtype) for aval in operands]
+        # Under shard_map, results vary over the mesh axes that any operand varies over.
+        like = max(operands, key=lambda aval: len(unpromised.varying_axes(aval)))
+        sharding = like.sharding.update(spec=jax.P())
+        results = [
+            like.update(shape=(*batch, *shape), dtype=dtype, weak_type=False, sharding=sharding)
+            for shape, dtype in self._results(*members, options)
+        ]
+        for result in results:
+            Checks(self.name).addressable("the result", result.shape, result.dtype)
+        return results
+
+    def _batch(
+        self, operands: Sequence[jax.Array], axes: Sequence[int | None], mapped: int, **params: Any
+    ) -> tuple[list[jax.Array], list[int]]:
+        operands = [
+            jnp.expand_dims(operand, 0) if axis is None else jnp.moveaxis(operand, axis, 0)
+            for operand, axis in zip(operands, axes, strict=True)
+        ]
+        params["options"] = params["options"].under_vmap([axis is not None for axis in axes])
+        results = self._primitive.bind(*operands, mapped=mapped + 1, **params)
+        return results, [0] * len(results)
+
+    def _run_twin(
+        self, *operands: jax.Array, options: Options, split: int, mapped: int
+    ) -> tuple[jax.Array, ...]:
+        if not mapped:
+            return self._twin(*operands, options)
+        (size,) = jax.lax.broadcast_shapes(*(operand.shape[:1] for operand in operands))
+        axes = [0 if operand.shape[0] == size else None for operand in operands]
+        inner = functools.partial(self._run_twin, options=options, split=split, mapped=mapped - 1)
+        return jax.vmap(inner, tuple(axes))(
+            *(x if axis == 0 else x[0] for x, axis in zip(operands, axes, strict=True))
+        )
+
+    def _jvp(
+        self, operands: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+        def twin(*values: jax.Array) -> tuple[jax.Array, ...]:
+            given = dict(zip(moving, values, strict=True))
+            return self._run_twin(*(given.get(i, x) for i, x in enumerate(operands)), **params)
+
+        _, changes = jax.jvp(twin, [operands[i] for i in moving], [tangents[i] for i in moving])
+        return self._primitive.bind(*operands, **params), list(changes)
+
+    def _lower(
+        self,
+        platform: str | None,
+        ctx: mlir.LoweringRuleContext,
+        *operands: Any,
+        options: Options,
+        split: int,
+        mapped: int,
+    ) -> Any:
+        if platform and platform in self._platforms and self._uses_kernel(platform, ctx, options):
+            attributes = dict(options.attributes())
+            call = CustomCall(platform, self.name, attributes, mapped, split, self._indexed)
+            return _lower_native(call, ctx, *operands)
+        if not platform and options.implementation == "ffi":
+            raise self._refusal(", ".join(ctx.platforms or ctx.module_context.platforms))
+        twin = functools.partial(self._run_twin, options=options, split=split, mapped=mapped)
+        return mlir.lower_fun(twin, multiple_results=True)(ctx, *operands)
+
+    def _uses_kernel(self, platform: str, ctx: mlir.LoweringRuleContext, options: Options) -> bool:
+        """Warns or raises if a kernel is wanted, and cannot run."""
+        if options.implementation == "xla":
+            return False
+        if platform == "cuda" and (reason := cards.obstacle(unpromised.is_exporting(ctx))):
+            if options.implementation == "ffi":
+                raise self._refusal(platform, reason)
+            cards.warn_of_plain_jax(reason)
+            return False
+        return True
+
+    def _refusal(self, platform: str, reason: str = "") -> ValueError:
+        return ValueError(
+            f"jax_ops: implementation must be 'auto' or 'xla' on {platform}, where there is no "
+            f"{self.name} kernel, got 'ffi'. {reason}".rstrip()
+        )
+
+
+def _lower_native(call: CustomCall, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
+    buffers: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    for buffer in buffers:
+        Checks("jax_ops").static(call.kernel, buffer.shape)
+    groups = unpromised.automatic_groups(ctx)
+    if len(groups[0]) > 1 and math.prod(call.batch_shape(buffers)) > 1:
+        return partitioner.lower_placeholder(call, groups, ctx, *operands)
+    run = functools.partial(call.run, results=ctx.avals_out)
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("options", "split", "mapped"))
+def _bind_jitted(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return primitive.bind(*operands, **params)

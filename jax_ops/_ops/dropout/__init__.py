@@ -1,0 +1,1 @@
+"""Dropout, and the random stream of its masks."""

@@ -1,0 +1,1 @@
+"""Learned step size quantisation, and the choice of first steps."""

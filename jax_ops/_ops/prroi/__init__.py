@@ -1,0 +1,1 @@
+"""Precise RoI pooling."""

@@ -1,0 +1,1 @@
+"""The residual block of diffusion models, and the convolutions in it."""

@@ -1,0 +1,1 @@
+"""Opens what earlier releases stored: checkpoints, pickles and exported programs."""

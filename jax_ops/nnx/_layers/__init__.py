@@ -1,0 +1,1 @@
+"""An NNX layer for each op."""

@@ -1,0 +1,109 @@
+"""Precise RoI pooling, from one map or from a pyramid."""
+
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jax_ops._core.checks import Checks, Implementation
+from jax_ops._flax import prroi
+from jax_ops._ops.prroi.op import Layout, parse_scales
+
+
+class PrRoIPool(nnx.Module):
+    """Averages a feature map exactly over the bins of each box: `jax_ops.prroi_pool` as a layer.
+
+    Args:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scale: A factor from the boxes' units to pixels.
+        layout: "NHWC" or "NCHW", for the input and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+        aligned: Whether to subtract 0.5 from the scaled coordinates, as RoIAlign does.
+
+    Examples:
+        >>> jax_ops.nnx.PrRoIPool(7)(jnp.ones((32, 32, 8)), jnp.array([[2, 4, 20, 17.5]])).shape
+        (1, 7, 7, 8)
+    """
+
+    aligned = False  # For a layer that was pickled without it.
+
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        spatial_scale: float = 1.0,
+        *,
+        layout: Layout = "NHWC",
+        implementation: Implementation = "auto",
+        aligned: bool = False,
+    ) -> None:
+        self.output_size: int | Sequence[int] = Checks("PrRoIPool").integers(
+            "output_size", output_size, 2, 1
+        )
+        self.spatial_scale, self.layout = spatial_scale, layout
+        self.implementation, self.aligned = implementation, aligned
+
+    def __call__(self, x: ArrayLike, rois: ArrayLike) -> jax.Array:
+        """Pools each box.
+
+        Args:
+            x: `(N, H, W, C)` images, or one `(H, W, C)` image.
+            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
+                `(R, 4)`.
+
+        Returns:
+            `(*rois.shape[:-1], ph, pw, C)`.
+        """
+        return prroi.pool(self, x, rois)
+
+
+class PrRoIPyramid(nnx.Module):
+    """Pools each box from one map of a feature pyramid: `jax_ops.prroi_pool_pyramid` as a layer.
+
+    Args:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scales: For each map, a factor from the boxes' units to its pixels.
+        finest_scale: A box with a side below twice this goes to the first map, and each doubling
+            one map further.
+        aligned: Whether to subtract 0.5 from the scaled coordinates, as RoIAlign does.
+        layout: "NHWC" or "NCHW", for the maps and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+
+    Examples:
+        >>> layer = jax_ops.nnx.PrRoIPyramid(7, (1 / 4, 1 / 8))
+        >>> maps = [jnp.ones((64, 64, 8)), jnp.ones((32, 32, 8))]
+        >>> layer(maps, jnp.array([[8, 8, 200, 200], [8, 8, 72, 72]])).shape
+        (2, 7, 7, 8)
+    """
+
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        spatial_scales: Sequence[float],
+        *,
+        finest_scale: float = 56,
+        aligned: bool = False,
+        layout: Layout = "NHWC",
+        implementation: Implementation = "auto",
+    ) -> None:
+        check = Checks("PrRoIPyramid")
+        self.output_size: int | Sequence[int] = check.integers("output_size", output_size, 2, 1)
+        self.spatial_scales: Sequence[float] = parse_scales(check, spatial_scales)
+        self.finest_scale = finest_scale
+        self.aligned, self.layout, self.implementation = aligned, layout, implementation
+
+    def __call__(
+        self, maps: Sequence[ArrayLike], rois: ArrayLike, levels: ArrayLike | None = None
+    ) -> jax.Array:
+        """Pools each box.
+
+        Args:
+            maps: A list of `(N, H, W, C)` or `(H, W, C)` maps, finest first.
+            rois: `(R, 5)` rows of image index, x1, y1, x2, y2; or `(N, R, 4)`; or, for one image,
+                `(R, 4)`.
+            levels: Integers of shape `rois.shape[:-1]` that choose the maps, in place of the sizes.
+
+        Returns:
+            `(*rois.shape[:-1], ph, pw, C)`.
+        """
+        return prroi.pool_pyramid(self, maps, rois, levels)

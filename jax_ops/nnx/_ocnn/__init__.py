@@ -1,0 +1,1 @@
+"""ocnn's blocks and networks, made of the octree layers."""

@@ -1,0 +1,31 @@
+"""Export to ONNX. The other modules here need the extra "onnx", so they are imported on use."""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from flax import nnx
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def to_onnx(model: nnx.Module, *example_inputs: Any) -> "onnx.ModelProto":
+    """The model in evaluation, as ONNX with integer weights and a free batch axis.
+
+    A layer with quantised inputs runs on integers wherever no channel suffers by that. The file
+    is run in a default onnxruntime session, on the examples and on a second batch, and each output
+    channel is compared with the model's. One that differs is an error. It needs `jax_ops[onnx]`.
+
+    Args:
+        model: An NNX module, quantised or not. The steps of its inputs must be set.
+        *example_inputs: The arrays of one call, each with the batch first. With real data, more
+            convolutions run on integers, since the ranges of their outputs can be measured.
+    """
+    if importlib.util.find_spec("jax2onnx") is None:
+        raise ModuleNotFoundError(
+            'to_onnx needs jax2onnx. Install jax_ops[onnx], as with `pip install ".[onnx]"`.',
+            name="jax2onnx",
+        )
+    from jax_ops.nnx._quantization.onnx.conversion import convert
+
+    return convert(model, example_inputs)

@@ -1,0 +1,154 @@
+"""Copies of a model with other quantisers in place of its own."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jax_ops._core.checks import Checks
+from jax_ops._flax import quantizer
+from jax_ops.nnx._layers.lsq import LSQ
+from jax_ops.nnx._layers.parameters import read_parameters
+from jax_ops.nnx._layers.quantized import Quantized
+from jax_ops.nnx._layers.resblock import ResBlock
+from jax_ops.nnx._quantization import paths
+from jax_ops.nnx._quantization.export import export_layer
+from jax_ops.nnx._quantization.kinds import UnfusedResBlock
+from jax_ops.nnx._quantization.onnx import plugins
+from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
+
+_check = Checks("to_onnx")
+
+
+def activation_quantizers(model: nnx.Module) -> dict[str, LSQ]:
+    """Every `LSQ` but those of the quantised layers' weights, by its path."""
+    of_weights = {id(layer.weight_quantizer) for layer in paths.modules(model, Quantized).values()}
+    found = paths.modules(model, LSQ)
+    return {path: lsq for path, lsq in found.items() if id(lsq) not in of_weights}
+
+
+class _Unset(LSQ):
+    """Refuses only when it is called, since an embedding that only looks up never needs a step."""
+
+    path: str
+
+    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
+        expected = "have seen a training batch or `calibrate`, which set its step"
+        _check.refuse(f"the layer {self.path!r}", expected, "neither")
+
+
+def in_evaluation(model: nnx.Module) -> nnx.Module:
+    """A copy in evaluation mode, which refuses to use a step that is not set."""
+    copy = nnx.clone(model)
+    copy.eval()
+    for path, lsq in activation_quantizers(copy).items():
+        if not lsq._quantizer.is_set(lsq._initial).any():
+            paths.change_class(lsq, _Unset)
+            lsq.path = path.removesuffix(".input_quantizer")
+    return copy
+
+
+class _Unrounded(LSQ):
+    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
+        return jnp.asarray(quantizer.cast_input(self, x))
+
+
+def unrounded(model: nnx.Module) -> nnx.Module:
+    """A copy that rounds its weights alone."""
+    copy = nnx.clone(model)
+    for lsq in activation_quantizers(copy).values():
+        paths.change_class(lsq, _Unrounded)
+    return copy
+
+
+class _FrozenGrid(LSQ):
+    """An `LSQ` whose step and zero point are constants."""
+
+    fixed_step: nnx.Variable[Any]
+    fixed_zero_point: nnx.Variable[Any]
+
+    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
+        x = quantizer.cast_input(self, x)
+        return plugins.round_to_grid(
+            x, self.fixed_step[...], self.fixed_zero_point[...], self._quantizer
+        )
+
+
+class _FrozenKernel(_FrozenGrid):
+    """Gives a kernel from its codes, and ignores the float one."""
+
+    codes: nnx.Variable[Any]
+
+    def __call__(self, x: Any, *, deterministic: bool | None = None) -> jax.Array:
+        arrays = self.codes[...], self.fixed_step[...], self.fixed_zero_point[...]
+        return plugins.dequantize(*arrays, self.axis, self.block_size).astype(x.dtype)
+
+
+class _FrozenWrapper(nnx.Module):
+    """A `WeightNorm` or `SpectralNorm` whose layer already holds the normalised weights."""
+
+    layer_instance: Any
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.layer_instance(x, *args, **kwargs)
+
+
+class _FrozenSpectralNorm(_FrozenWrapper):
+    def __call__(self, x: Any, update_stats: bool | None = None) -> Any:  # type: ignore[override]
+        return self.layer_instance(x)
+
+
+class _BlockForOnnx(UnfusedResBlock):
+    def _check_call(self, *arguments: Any) -> None:
+        """The model itself has been called with these shapes."""
+
+
+def frozen(model: nnx.Module) -> nnx.Module:
+    """A copy for jax2onnx to trace, whose grids and integer weights are constants."""
+    copy = nnx.clone(with_kernels_as_used(model))
+    for path, layer in paths.modules(copy, Quantized).items():
+        _freeze_kernel(path, layer)
+    for lsq in activation_quantizers(copy).values():
+        if not isinstance(lsq, _Unset):
+            _freeze(lsq, _FrozenGrid, *lsq._quantizer.grid(lsq._initial, read_parameters(lsq)))
+    replacements: dict[type, type] = {
+        ResBlock: _BlockForOnnx,
+        UnfusedResBlock: _BlockForOnnx,
+        nnx.WeightNorm: _FrozenWrapper,
+        nnx.SpectralNorm: _FrozenSpectralNorm,
+    }
+    for module in paths.modules(copy).values():
+        if isinstance(module, nnx.Conv | nnx.ConvTranspose):
+            _widen_parameters(module)
+        if type(module) in replacements:
+            paths.change_class(module, replacements[type(module)])
+    return copy
+
+
+def _widen_parameters(layer: nnx.Module) -> None:
+    """jax2onnx stores constants in float32, and would give a convolution operands of two types."""
+    for variable in vars(layer).values():
+        if isinstance(variable, nnx.Param) and variable.dtype in (jnp.float16, jnp.bfloat16):
+            variable.set_value(np.asarray(variable[...], np.float32))
+
+
+def _freeze_kernel(path: str, layer: Any) -> None:
+    arrays, lsq = export_layer(_check, path, layer), layer.weight_quantizer
+    shape = lsq.initial_scale.shape
+    _freeze(lsq, _FrozenKernel, arrays["step"].reshape(shape), arrays["zero_point"].reshape(shape))
+    lsq.codes = nnx.Variable(arrays["codes"].astype(lsq.fixed_zero_point.dtype))
+    # A loop over a stack of layers would otherwise keep the float kernels as its inputs.
+    tiny = layer._stacked_axes + (1,) * layer._axes.rank
+    setattr(layer, layer._weights_name, nnx.Param(np.zeros(tiny, layer._weights.dtype)))
+    if getattr(layer, "mask", None) is not None:
+        layer.mask = nnx.data(None)  # It is in the codes.
+
+
+def _freeze(lsq: Any, frozen_class: type, step: Any, zero_point: Any) -> None:
+    dtype = plugins.dtype_of_codes(lsq._quantizer.qmin, lsq._quantizer.qmax)
+    paths.change_class(lsq, frozen_class)
+    lsq.fixed_step = nnx.Variable(np.asarray(step, np.float32))
+    lsq.fixed_zero_point = nnx.Variable(np.asarray(zero_point).astype(dtype))

@@ -1,0 +1,1 @@
+"""Making octrees: on the host, under `jit`, and from other octrees."""

@@ -1,0 +1,1 @@
+"""The octree itself: its arrays, its capacity and its tables of neighbours."""

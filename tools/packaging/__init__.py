@@ -1,0 +1,1 @@
+"""Builds the package in other ways and for other machines, and checks it there."""
