@@ -10,7 +10,8 @@ import sys
 
 import jax
 
-from benchmarks.harness import heap, machine, results, suites, turns
+from benchmarks import suites
+from benchmarks.harness import heap, machine, results, turns
 from benchmarks.harness.measure import DIFFERS, measure
 from benchmarks.harness.workload import Role
 from benchmarks.reporting import compare, report

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import publish
-from benchmarks.harness import device_clock, heap, measure, peers, results, suites, turns
+from benchmarks import publish, suites
+from benchmarks.harness import device_clock, heap, measure, peers, results, turns
 from benchmarks.harness.workload import Contestant, Disagreement, Role, Workload, training_steps
 from benchmarks.ops import dropout, group_norm, lsq, models, octree_conv, odd_shapes, prroi
 from benchmarks.reporting import compare, report

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from benchmarks.harness import suites
+from benchmarks import suites
 from jax_ops._core.ffi import cards
 from support import ROOT, run_function
 from tools.gpu import check
