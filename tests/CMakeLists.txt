@@ -1,13 +1,13 @@
 # Modules for the tests alone. They stay in the build folder.
 
 # The CUDA kernels and their handlers, compiled for the host.
-set(EMULATED_KERNELS ${CUDA_KERNELS} emulator/probes.cu)
+set(EMULATED_KERNELS ${CUDA_KERNELS} cuda/emulator/probes.cu)
 set_source_files_properties(${EMULATED_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-xc++")
 
 function(add_emulator name)
   add_extension(${name} ${EMULATED_KERNELS} ${CUDA_HANDLERS} ../csrc/common/cpu/blocks.cc
-                emulator/driver.cc emulator/machine.cc emulator/tensor_cores.cc)
-  target_include_directories(${name} BEFORE PRIVATE emulator)
+                cuda/emulator/driver.cc cuda/emulator/machine.cc cuda/emulator/tensor_cores.cc)
+  target_include_directories(${name} BEFORE PRIVATE cuda/emulator)
   target_link_libraries(${name} PRIVATE call)
   # Fibers return to stacks that control-flow protection has not seen.
   target_compile_options(${name} PRIVATE -fno-strict-aliasing -fcf-protection=none ${ARGN})
@@ -34,7 +34,7 @@ endfunction()
 add_sanitized(_cpu_sanitized ../csrc/common/cpu/module.cc ${CPU_KERNELS} ${CALL_SOURCES} ${CPU_RUNTIME})
 add_sanitized(_host_sanitized ${HOST_SOURCES})
 
-add_executable(thread_loop thread_loop.cc ../csrc/common/cpu/workers.cc)
+add_executable(thread_loop ops/thread_loop.cc ../csrc/common/cpu/workers.cc)
 target_link_libraries(thread_loop PRIVATE settings)
 target_compile_options(thread_loop PRIVATE -O1 -fsanitize=thread)
 target_link_options(thread_loop PRIVATE -fsanitize=thread)

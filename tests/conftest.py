@@ -6,11 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-import quick_jax
-import sampling
-from builds import import_built
+from tests.support import quick_jax, sampling
+from tests.support.builds import import_built
 
-pytest.register_assert_rewrite("contract", "sharding", "support")
+pytest.register_assert_rewrite("tests.support")
 
 quick_jax.configure()
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
@@ -26,7 +25,7 @@ def pytest_configure():
         sys.modules["jax_ops._cpu_baseline"] = import_built("_cpu_sanitized")
     if name := os.environ.get("JAX_OPS_EMULATE"):
         from jax_ops._core.ffi import backends
-        from support import register_emulator
+        from tests.support.helpers import register_emulator
 
         backends.BACKENDS["cpu"] = register_emulator(name)
 

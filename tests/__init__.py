@@ -1,0 +1,1 @@
+"""The tests. docs/building.md says how they are laid out and run."""

@@ -1,0 +1,1 @@
+"""The way from an op to its kernel: loading, sharding, errors, threads and memory."""

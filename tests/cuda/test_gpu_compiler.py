@@ -1,0 +1,24 @@
+"""XLA's real GPU compiler takes every op. The checks are in tests/gpu_compiler.py."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.support.helpers import BUILD, ROOT, run_pytest
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_every_op_compiles_for_four_h100s():
+    plugin = ROOT / ".venv" / "gpu-compiler"
+    assert plugin.is_dir(), "`make test` installs it"
+    settings = max(BUILD.glob("CMakeFiles/*/CMakeCUDACompiler.cmake")).read_text()
+    toolkit = re.search(r'TOOLKIT_ROOT "(.*)"', settings)[1]
+    run_pytest(
+        "tests/gpu_compiler.py",
+        PYTHONPATH=str(plugin),
+        JAX_PLATFORMS="cpu",
+        JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1",
+        JAX_ENABLE_COMPILATION_CACHE="false",
+        XLA_FLAGS=f"--xla_gpu_cuda_data_dir={toolkit} --xla_gpu_autotune_level=0",
+    )

@@ -1,0 +1,1 @@
+"""Octrees, their ops and their networks."""

@@ -1,0 +1,1 @@
+"""Each op's own tests, and the suites that every op goes through."""

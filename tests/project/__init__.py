@@ -1,0 +1,1 @@
+"""The examples, benchmarks, docs and tools, and the tests' own machinery."""
