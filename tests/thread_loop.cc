@@ -1,1 +1,0 @@
-ops/thread_loop.cc
