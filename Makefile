@@ -1,6 +1,5 @@
 # Every target sets up what it needs in .venv.
 SHELL := bash
-.SHELLFLAGS := -o pipefail -c
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
@@ -15,13 +14,16 @@ PACKAGE_CHECK := CMAKE_EXECUTABLE="$(abspath $(BIN))/cmake" $(BIN)/python -m too
 GPU_COMPILER := $(if $(shell command -v nvcc),$(VENV)/gpu-compiler.stamp)
 OUT ?= build/gpu-results
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
+# The contract and the own tests of the op that OP names.
+OP_TESTS = $$($(BIN)/python -c 'from tests.support import registry; print(*registry.pytest_arguments(["$(or $(OP),$(error Name an op, as in OP=lsq))"]))')
 
 # Leaves out pip's and CMake's chatter, and keeps the compiler's progress and messages.
 SHOW_PROGRESS := grep --line-buffered -vE '^ *(-- |\*\*\* |(Using|Looking|Obtaining|Checking|Running|Preparing|Building|Created|Stored|Successfully|Installing|Attempting|Found|Uninstalling|Removing|loading) )'
 
 .PHONY: run example peers check check-cuda test test-all lint format docs bench build test-build
 .PHONY: budgets gpu-wheels gpu-check arm-check clang-check cuda12-check wheel package-check clean
-.PHONY: beside-the-build
+.PHONY: fingerprints beside-the-build
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -33,26 +35,31 @@ example: build $(VENV)/$(if $(filter pretrained diffusion,$(NAME)),pretrained,ex
 
 # Rebuilds what changed and tests one op, as in `make check OP=lsq`.
 check: build $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -n auto --dist worksteal tests/test_$(or $(OP),$(error Name an op, as in OP=lsq)).py
+	$(PYTEST) $(OP_TESTS)
 
 # The same for its CUDA kernels, in the emulator.
 check-cuda: test-build $(VENV)/dev.stamp
-	JAX_OPS_EMULATE=_emulator $(BIN)/python -m pytest -n auto --dist worksteal \
-	  tests/test_$(or $(OP),$(error Name an op, as in OP=lsq)).py -m "not large and not huge and not transformation"
+	JAX_OPS_EMULATE=_emulator $(PYTEST) $(OP_TESTS) -m "not large and not huge and not transformation"
 
+# A sample of the combinations, and all those of the ops whose fingerprints are out of date.
 test: lint test-build $(GPU_COMPILER)
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	JAX_OPS_EXHAUSTIVE=$(or $(JAX_OPS_EXHAUSTIVE),changed) $(PYTEST) $(ARGS)
+
+# Runs every combination of those ops, or of OP, and renews the fingerprints of those that pass.
+fingerprints: test-build $(VENV)/dev.stamp
+	$(BIN)/python -m tests.support.fingerprints $(OP)
 
 # What .ci/run can do while the kernels compile.
 beside-the-build: peers lint $(GPU_COMPILER) $(VENV)/docs.stamp
 
 # Every combination of case, dtype and transformation, of which `make test` takes a sample.
 test-all:
-	@JAX_OPS_EXHAUSTIVE=1 $(MAKE) --no-print-directory test
+	@$(MAKE) --no-print-directory test JAX_OPS_EXHAUSTIVE=all
 
 lint: $(VENV)/dev.stamp $(VENV)/pretrained.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-logo --cache-dir build/import-linter
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
@@ -76,7 +83,7 @@ $(VENV)/peers.stamp: $(VENV)/examples.stamp
 
 # Without build isolation, so that build/ is reused and only changed files compile again.
 build: $(VENV)/tools.stamp
-	@PATH="$(abspath $(BIN)):$$PATH" JAX_OPS_INSTRUCTION_SETS=$(SETS) JAX_OPS_CUDA=$(CUDA) \
+	@set -o pipefail; PATH="$(abspath $(BIN)):$$PATH" JAX_OPS_INSTRUCTION_SETS=$(SETS) JAX_OPS_CUDA=$(CUDA) \
 	  JAX_OPS_CUDA_ARCHITECTURES="$(CARDS)" \
 	  $(BIN)/python -m pip install --verbose --disable-pip-version-check --no-build-isolation --no-deps \
 	  --editable . --config-settings=build-dir=build/dev 2>&1 | $(SHOW_PROGRESS)

@@ -1,3 +1,5 @@
+"""Sets JAX up for the tests, and has the fixtures that all folders share."""
+
 import itertools
 import os
 import sys
@@ -6,10 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import quick_jax, sampling
-from tests.support.builds import import_built
-
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.sampling", "tests.support.skips"]
+
+from tests.support import quick_jax, skips  # noqa: E402  After the rewriting is registered.
+from tests.support.builds import import_built  # noqa: E402
 
 quick_jax.configure()
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
@@ -25,30 +28,17 @@ def pytest_configure():
         sys.modules["jax_ops._cpu_baseline"] = import_built("_cpu_sanitized")
     if name := os.environ.get("JAX_OPS_EMULATE"):
         from jax_ops._core.ffi import backends
-        from tests.support.helpers import register_emulator
+        from tests.support.kernels import register_emulator
 
         backends.BACKENDS["cpu"] = register_emulator(name)
 
 
-def pytest_terminal_summary(terminalreporter):
-    if not sampling.EXHAUSTIVE:
-        terminalreporter.write_line(f"JAX_OPS_SEED={sampling.SEED} repeats this sample of tests.")
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda_module"):
+        from jax_ops._core.ffi import backends
 
-
-def pytest_generate_tests(metafunc):
-    """A contract test takes `case` from its class's `cases`, and so on."""
-    for fixture in ("case", "edge", "large", "layout"):
-        if metafunc.cls and fixture in metafunc.fixturenames:
-            cases = getattr(metafunc.cls, fixture + "s")
-            metafunc.parametrize(fixture, cases.values(), ids=cases.keys())
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    if not sampling.EXHAUSTIVE:
-        chosen = sampling.choose(items)
-        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
-        items[:] = [item for item in items if item in chosen]
+        if "cuda" not in backends.BACKENDS:
+            pytest.skip("built without nvcc")
 
 
 @pytest.fixture(params=["ffi", "xla"])
@@ -92,7 +82,7 @@ def rng():
 def external_data():
     """The folder of data that cannot be kept in the repository."""
     if not os.path.isdir(folder := os.environ.get("JAX_OPS_DATA", "")):
-        pytest.skip("JAX_OPS_DATA names no folder")
+        pytest.skip(skips.NO_EXTERNAL_DATA)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Loading, the choice of instruction set, and handlers that are called wrongly."""
+"""Loading the native modules, and handlers that are called wrongly."""
 
 import tomllib
 import types
@@ -10,35 +10,10 @@ from packaging.requirements import Requirement
 
 import jax_ops
 from jax_ops._core.ffi import backends
-from tests.support.helpers import NUMERICS, ROOT, assert_equal, normal, run_pytest, run_python
+from tests.support.arrays import assert_equal, normal
+from tests.support.builds import ROOT
+from tests.support.processes import run_python
 from tests.support.sharding import mesh_of
-
-AVAILABLE = backends.host.instruction_sets()
-REPORT = "from jax_ops._core.ffi.backends import BACKENDS; print(BACKENDS['cpu'].module.__name__)"
-
-
-def test_numerics_on_the_other_instruction_sets():
-    if not (others := [name for name in AVAILABLE if name != backends.BACKENDS["cpu"].name]):
-        pytest.skip("the machine has no other")
-    chosen = "not xla and not mismatched"  # The checks of buffers are the same in every set.
-    for name in others:
-        loaded = run_python("-c", REPORT, JAX_OPS_CPU_ISA=name).stdout.strip()
-        assert loaded == f"jax_ops._cpu_{name}"
-        run_pytest("-m", NUMERICS, "-k", chosen, JAX_OPS_CPU_ISA=name)
-        if name != "baseline":  # Which has no streaming stores.
-            run_pytest("tests/test_streaming.py", JAX_OPS_CPU_ISA=name)
-
-
-def test_the_variable_lowers_the_instruction_set_and_never_raises_it():
-    choose = backends.choose_instruction_set
-    assert choose(["baseline", "avx2"], None) == choose(["baseline", "avx2"], "avx512") == "avx2"
-    assert choose(["baseline", "avx2", "avx512"], "avx2") == "avx2"
-    with pytest.raises(ValueError, match=r"JAX_OPS_CPU_ISA must be one of baseline, .*got 'sse'"):
-        choose(AVAILABLE, "sse")
-    with pytest.raises(
-        ImportError, match=r"no kernels .* within JAX_OPS_CPU_ISA=baseline.*SETS=all"
-    ):
-        choose(["avx2"], "baseline")
 
 
 @pytest.mark.parametrize("step", [(0, 1), (1, 0)])

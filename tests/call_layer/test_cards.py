@@ -9,7 +9,8 @@ import pytest
 import jax_ops
 from jax_ops import _self_check
 from jax_ops._core.ffi import backends, cards
-from tests.support.helpers import kernel_calls, register_emulator
+from tests.support import skips
+from tests.support.kernels import kernel_calls, register_emulator
 
 H100, T4 = ("NVIDIA H100", "9.0"), ("Tesla T4", "7.5")
 NO_CODE, OLD_DRIVER = "cudaErrorNoKernelImageForDevice", "cudaErrorInsufficientDriver"
@@ -112,10 +113,11 @@ def test_the_self_check_names_card_driver_runtime_and_cause(machine, monkeypatch
         assert part in printed
 
 
+@pytest.mark.cuda_module
 def test_the_real_module_answers_without_a_driver():
-    backend = backends.BACKENDS.get("cuda")
-    if not backend or backend.module.driver_version():
-        pytest.skip("needs the CUDA module, and no driver")
+    backend = backends.BACKENDS["cuda"]
+    if backend.module.driver_version():
+        pytest.skip(skips.HAS_A_DRIVER)
     assert backend.module.try_card(0)[0] == OLD_DRIVER
     assert backend.module.runtime_version() >= 12000
     assert "Driver: none" in cards.describe()

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from jax_ops._core.ffi import batched_with, ordered_sum
-from tests.support.helpers import assert_close, f64, kernel_calls, normal, wide
+from tests.support.arrays import assert_close, f64, normal, wide
+from tests.support.kernels import kernel_calls
 from tests.support.mismatches import assert_mismatches_are_refused
 
 pytestmark = [pytest.mark.numerics, pytest.mark.usefixtures("quick_compiles")]

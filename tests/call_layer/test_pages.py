@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops
-from tests.support.helpers import run_function
+from tests.support.processes import run_function
 
 pytestmark = pytest.mark.skipif(
     not pathlib.Path("/sys/kernel/mm/transparent_hugepage").exists()

@@ -4,7 +4,6 @@ The functions that are not tests run in a process of their own, which has more d
 """
 
 import math
-import os
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +13,14 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import jax_ops
-from tests.octree import test_octree_toolkit
-from tests.ops import test_resblock
-from tests.ops.test_properties import STRATEGIES, seeded
-from tests.support.helpers import assert_close, f64, normal, run_function
+from tests.support import registry, sampling, skips
+from tests.support.arrays import assert_close, f64, normal
+from tests.support.drawing import Draw, examples, seeded
+from tests.support.ops import octree_toolkit, resblock
+from tests.support.processes import run_function
 from tests.support.sharding import collectives
 
 MESHES = [(2,), (3,), (4,), (6,), (8,), (2, 2), (2, 3), (4, 2), (2, 2, 2), (2, 3, 2)]
-CASES_OF_TOOLKIT = test_octree_toolkit.TestContract.cases
-CASES = STRATEGIES | {"toolkit": st.sampled_from(list(CASES_OF_TOOLKIT.values()))}
 
 
 def make_mesh(shape, order=None):
@@ -79,14 +77,14 @@ def compare(step, inputs, mesh, chosen_specs, how):
         assert_close(array, wanted, 1e-9)
 
 
-def check_random_shardings(op):
-    # Each example compiles two programs, so shrinking a failure would take many minutes.
-    examples = int(os.environ.get("JAX_OPS_EXAMPLES", 12))
+def check_random_shardings(op, key, count):
+    random_case = registry.entry(op).random[key]
 
-    @settings(seeded, max_examples=examples, phases=[Phase.generate])
+    # Each example compiles two programs, so shrinking a failure would take many minutes.
+    @settings(seeded, max_examples=count, phases=[Phase.generate])
     @given(data=st.data(), seed=st.integers(0, 2**32))
     def check(data, seed):
-        case, rng = data.draw(CASES[op]), np.random.default_rng(seed)
+        case, rng = random_case(Draw(data)), np.random.default_rng(seed)
         function = case.function(data.draw(st.sampled_from(["ffi", "ffi", "xla"])))
         if mapped := data.draw(st.sets(st.integers(0, case.arity - 1)), "mapped arguments"):
             inputs, _ = case.batch(rng, mapped, data.draw(st.integers(2, 7), "members"))
@@ -102,16 +100,23 @@ def check_random_shardings(op):
     check()
 
 
-@pytest.mark.parametrize("op", CASES)
-@pytest.mark.one_in(2)
-def test_random_meshes_and_shardings(op):
-    run_function(check_random_shardings, op, JAX_NUM_CPU_DEVICES="12")
+@pytest.mark.parametrize(
+    ("op", "key"),
+    [
+        pytest.param(op, key, marks=pytest.mark.op(op))
+        for op in registry.NAMES
+        for key in registry.entry(op).random
+    ],
+)
+def test_random_meshes_and_shardings(op, key):
+    count = examples(12 if op in sampling.exhaustive_ops() else 6)
+    run_function(check_random_shardings, op, key, count, JAX_NUM_CPU_DEVICES="12")
 
 
 def check_what_xla_miscompiles():
     """Each of these shardings gives a wrong result or an internal error if XLA may keep it."""
-    block = test_resblock.make_case((2, 4, 5, 6), 8, features=3, num_groups=1, side=2)
-    voxels, rng = CASES_OF_TOOLKIT["to_voxels"], np.random.default_rng(0)
+    block = resblock.make_case((2, 4, 5, 6), 8, features=3, num_groups=1, side=2)
+    voxels, rng = octree_toolkit.CASES["to_voxels"], np.random.default_rng(0)
     by_sample = jax.P(None, "a", None, "b"), jax.P(None, "b", None, None, "c")
     for implementation in ("ffi", "xla"):
         function = jax.vmap(block.function(implementation), (0, None, None))
@@ -156,7 +161,7 @@ def check_uneven_sums(shardy):
 @pytest.mark.parametrize("shardy", [True, False], ids=["shardy", "gspmd"])
 def test_no_sum_takes_in_padding(shardy):
     if not shardy and not jax.__version__.startswith("0.10."):
-        pytest.skip("this JAX has only Shardy")
+        pytest.skip(skips.ONLY_SHARDY)
     run_function(check_uneven_sums, shardy, JAX_NUM_CPU_DEVICES="12")
 
 

@@ -14,14 +14,16 @@ import numpy as np
 
 import jax_ops
 import jax_ops.nnx
-from tests.support.contract import from_every_contract
-from tests.support.helpers import assert_close, kernel_calls, run_function, run_python
+from tests.support import registry
+from tests.support.arrays import assert_close
+from tests.support.kernels import kernel_calls
+from tests.support.processes import run_function, run_python
 
 
 def train(mesh=None):
     """One step of gradient descent through every op, on a batch that is sharded over the mesh."""
     rng, ops, inputs = np.random.default_rng(0), {}, {}
-    for name, layout in from_every_contract("layouts").items():
+    for name, layout in registry.table("layouts").items():
         ops[name], inputs[name] = layout.op, layout.sample(rng, 16, 3)
         if mesh:
             pairs = zip(inputs[name], layout.specs("data", None), strict=True)
@@ -78,7 +80,7 @@ def test_a_data_parallel_step_in_two_processes_matches_one(tmp_path):
 
 def every_op():
     """A function of every op's inputs that gives all results and gradients, and one sample."""
-    cases, rng = from_every_contract("cases"), np.random.default_rng(0)
+    cases, rng = registry.table("cases"), np.random.default_rng(0)
 
     def run(inputs):
         pairs = zip(cases.values(), inputs, strict=True)

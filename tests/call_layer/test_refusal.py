@@ -9,7 +9,9 @@ import pytest
 
 import jax_ops
 from jax_ops._core.refusal import refuse_if
-from tests.support.helpers import assert_equal, kernel_calls, refused, run_function
+from tests.support.arrays import assert_equal, refused
+from tests.support.kernels import kernel_calls
+from tests.support.processes import run_function
 from tests.support.sharding import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -17,9 +17,9 @@ import pytest
 import jax_ops
 from jax_ops import _self_check, build_octree
 from jax_ops._core.ffi import backends
-from tests.ops.test_resblock import param_shapes
-from tests.support.contract import from_every_contract
-from tests.support.helpers import run_function
+from tests.support import registry
+from tests.support.ops.resblock import param_shapes
+from tests.support.processes import run_function
 
 FLAT = 16  # Bytes for each call. The smallest block of the heap has 32.
 
@@ -51,7 +51,7 @@ def test_threads_may_trace_and_compile_at_once():
         case.check(jax.jit(case.with_gradients(case.function("ffi")))(*placed), expected, inputs)
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, enumerate(from_every_contract("cases").values()), timeout=600))
+        list(pool.map(work, enumerate(registry.table("cases").values()), timeout=600))
 
 
 class Mallinfo(ctypes.Structure):
@@ -78,7 +78,7 @@ def growth_per_call(call, count):
 def print_growth_per_call():
     rng, leaked, calls = np.random.default_rng(0), [], {}
     # A leak would be in a handler, so one case for each set of them is enough.
-    named = from_every_contract("cases").items()
+    named = registry.table("cases").items()
     for name, case in {case.kernels: (name, case) for name, case in named if case.kernels}.values():
         inputs = jax.device_put(case.sample(rng)[0])
         step = jax.jit(case.with_gradients(case.function("ffi")))

@@ -1,6 +1,6 @@
 """Compiles the ops with XLA's GPU compiler, for four H100s that are not there.
 
-tests/test_gpu_compiler.py runs this file in a process that has the compiler.
+test_gpu_compiler.py runs this file in a process that has the compiler.
 """
 
 import json
@@ -17,9 +17,9 @@ from jax.experimental import topologies
 import jax_ops
 from jax_ops._core.ffi import backends
 from jax_ops._core.refusal import refuse_if
-from tests.ops import test_resblock
-from tests.support.contract import from_every_contract
-from tests.support.helpers import kernel_calls, own_kernels
+from tests.support.entry import each
+from tests.support.kernels import kernel_calls, own_kernels
+from tests.support.ops import lsq, resblock
 from tests.support.sharding import collectives, with_gradients
 
 # As XLA's GpuTargetConfigProto. The figures are those of NVIDIA's data sheet for the SXM5 card.
@@ -53,13 +53,8 @@ gpu_device_info {{
 }}
 """
 CARDS = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x4").devices
-CASES, LAYOUTS = map(from_every_contract, ("cases", "layouts"))
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64", "pred": "bool"}
 DTYPES |= {"s8": "int8", "u8": "uint8", "s32": "int32", "u32": "uint32"}
-
-
-def each(name, table):
-    return pytest.mark.parametrize(name, table.values(), ids=table.keys())
 
 
 @pytest.fixture(autouse=True)
@@ -145,7 +140,7 @@ def calls_by_capture(folder):
     return inside, outside
 
 
-@each("case", CASES)
+@each("case", "cases")
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
 def test_one_card(case, name, rng, tmp_path):
     inputs, _ = case.sample(rng, jnp.dtype(name))
@@ -173,7 +168,7 @@ def test_a_refusal_stays_out_of_the_graphs_around_it(cards, captured, tmp_path):
     assert calls_by_capture(tmp_path) == (2, 1)
 
 
-@each("case", CASES)
+@each("case", "cases")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_a_sharded_batch_with_shared_parameters(case, kind, rng):
     inputs, _ = case.batch(rng, [0], 8)
@@ -185,7 +180,7 @@ def test_a_sharded_batch_with_shared_parameters(case, kind, rng):
     assert collectives(compiled).keys() <= {"all-reduce"}
 
 
-@each("layout", LAYOUTS)
+@each("layout", "layouts")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
 def test_own_axes_on_a_two_axis_mesh(layout, kind, rng):
     mesh = mesh_of("Explicit" if kind == "Explicit" else "Auto", (2, 2), ("a", "b"))
@@ -205,8 +200,8 @@ def test_own_axes_on_a_two_axis_mesh(layout, kind, rng):
 def test_four_blocks_train_in_twelve_inputs():
     """Without a card, XLA does not choose cuDNN's algorithms, so their workspace is left out."""
     x = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32)
-    args = x, [test_resblock.param_shapes(256, 256)] * 4
-    step = jax.grad(test_resblock.stack_of_blocks, (0, 1))
+    args = x, [resblock.param_shapes(256, 256)] * 4
+    step = jax.grad(resblock.stack_of_blocks, (0, 1))
     compiled = compile_on(mesh_of("Auto", (1,), ("a",)), step, args)
     assert 4 * x.size < compiled.memory_analysis().temp_size_in_bytes <= 12 * 4 * x.size
 
@@ -215,7 +210,7 @@ def test_four_blocks_train_in_twelve_inputs():
     ("old", "new"), [(r"u8\[\d+\]", "u8[3]"), (re.escape("{2,1,0}"), "{0,1,2}")]
 )
 def test_a_planted_scratch_size_or_layout_is_caught(old, new, rng):
-    case = CASES["lsq-per-tensor"]
+    case = lsq.CASES["per-tensor"]
     step = case.with_gradients(case.function("auto"))
     text = compile_on(mesh_of("Auto", (1,), ("a",)), step, case.sample(rng)[0]).as_text()
     with pytest.raises(AssertionError):

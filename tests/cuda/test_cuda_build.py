@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import re
 import shutil
 import subprocess
@@ -10,9 +9,9 @@ import subprocess
 import pytest
 
 from jax_ops._core.ffi import backends
+from tests.support import registry
 from tests.support.builds import BUILD
 from tools.gpu import kernel_budgets, sass
-from tools.gpu.check import OPS
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -63,10 +62,9 @@ def test_nothing_but_a_launch_is_left_for_the_driver_to_do_while_a_program_runs(
 
 @pytest.mark.parametrize(
     ("name", "count", "instructions"),
-    [row for op in OPS for row in getattr(importlib.import_module(f"test_{op}"), "PTX", [])],
+    [row for op in registry.NAMES for row in registry.entry(op).ptx],
 )
 def test_kernels_use_the_intended_instructions(kernels, name, count, instructions):
-    """An op's test file lists in PTX: a pattern of names, their number, and what each has."""
     chosen = [code for mangled, code in kernels.items() if re.search(name, mangled)]
     assert len(chosen) == count
     for instruction in instructions:
@@ -76,7 +74,8 @@ def test_kernels_use_the_intended_instructions(kernels, name, count, instruction
 def test_sm_75_has_every_kernel_and_multiplies_float16_on_tensor_cores():
     old, new = kernels_for(75), kernels_for(90)
     assert old.keys() == new.keys()
-    multiplying = [name for name, code in old.items() if "mma.sync" in code]
+    convolutions = [name for name in old if re.search("Convolve|SumWeightGradient", name)]
+    multiplying = [name for name in convolutions if "mma.sync" in old[name]]
     assert len(multiplying) == 4 and all("7Float16" in name for name in multiplying)
 
 

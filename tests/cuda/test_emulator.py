@@ -1,11 +1,6 @@
-"""Runs the ops' tests on the emulated CUDA kernels, and tests the emulator itself."""
+"""The emulator catches each kind of fault, and stands in for the CUDA module."""
 
-import ast
-import importlib.metadata
-import math
 import pathlib
-import re
-import zlib
 
 import jax
 import jax.numpy as jnp
@@ -14,96 +9,22 @@ import pytest
 
 import jax_ops
 from jax_ops._core.ffi import backends
+from tests.cuda.probes import CPU, PACKETS, probe, reverse
+from tests.support.arrays import assert_equal, normal
 from tests.support.builds import import_built
-from tests.support.helpers import (
-    NUMERICS,
-    SANITIZER_PRELOAD,
-    assert_equal,
-    normal,
-    register_emulator,
-    run_function,
-    run_pytest,
-    run_python,
-    sanitizer_environment,
-)
-from tests.support.sampling import EXHAUSTIVE, SEED
-from tools.gpu.check import KERNELS_ONLY, OPS
-
-# In the order of Fault in probes.cu.
-FAULTS = [
-    "none",
-    "missing barrier",
-    "missing wait",
-    "unwritten result",
-    "misaligned load",
-    "divergent barrier",
-    "divergent shuffle",
-    "too much shared memory",
-    "shared overrun",
-    "global overrun",
-    "unlisted kernel",
-]
-CPU = jax.devices("cpu")[0]
-PACKETS = np.arange(1024, dtype=np.float32).reshape(256, 4)
-# In `-k`, "numerics" is the marker. The recorded vectors are too large for the sanitizer's speed.
-UNDER_THE_SANITIZER = "numerics and not mismatched" + ("" if EXHAUSTIVE else " and not recorded")
-
-
-def run_emulated(schedule, markers, names, module="_emulator", **environment):
-    """The schedules change with the commit, as the sample does."""
-    files = (f"tests/test_{op}.py" for op in (*OPS, "ordered_sum", "prroi_pyramid"))
-    seed = zlib.crc32(SEED.encode()) % 1000 + schedule
-    environment |= {"JAX_OPS_EMULATE": module, "JAX_OPS_EMULATOR_SEED": str(seed)}
-    run_pytest("-s", *files, "-m", markers, "-k", f"{KERNELS_ONLY} and ({names})", **environment)
-
-
-def test_the_ops_tests():
-    """Values that the sanitizer's run checks are checked again only by `make test-all`."""
-    checks_all = EXHAUSTIVE or not SANITIZER_PRELOAD.exists()
-    names = "test_" if checks_all else f"not ({UNDER_THE_SANITIZER})"
-    run_emulated(0, "not large and not huge and not transformation", names)
-
-
-def test_their_values_under_address_sanitizer():
-    run_emulated(1, NUMERICS, UNDER_THE_SANITIZER, "_emulator_asan", **sanitizer_environment())
-
-
-def test_their_values_on_sm_75():
-    """Its convolutions differ by their dtype."""
-    names = "not mismatched and not float64"
-    if not EXHAUSTIVE:
-        names += " and (test_sparse_conv or (TestContract or ordered_sum) and bfloat16)"
-    run_emulated(2, NUMERICS, names, JAX_OPS_EMULATOR_SM="75")
+from tests.support.kernels import register_emulator, sanitizer_environment
+from tests.support.processes import run_function, run_python
 
 
 def test_the_emulator_stands_in_when_asked():
     program = """
-import conftest, jax, jax_ops
+from tests import conftest
+import jax, jax_ops
 conftest.pytest_configure()
 print(jax.jit(lambda x: jax_ops.lsq(x, 1, qmin=0, qmax=3)).lower(1.0).as_text())
 """
-    output = run_python("-c", program, PYTHONPATH="tests", JAX_OPS_EMULATE="_emulator").stdout
+    output = run_python("-c", program, JAX_OPS_EMULATE="_emulator").stdout
     assert "@jax_ops_emulated_lsq_forward" in output
-
-
-def test_every_cpu_kernel_has_a_cuda_namesake():
-    kernels = {name for name in register_emulator().module.handlers if not name.startswith("probe")}
-    for backend in backends.BACKENDS.values():
-        # On a GPU, the residual block's convolutions are cuDNN's.
-        assert set(backend.module.handlers) - {"norm_conv_forward", "norm_conv_backward"} == kernels
-
-
-def probe(name, choice, operand, shape, module="_emulator"):
-    register_emulator(module)
-    results = jax.ShapeDtypeStruct(shape, operand.dtype), jax.ShapeDtypeStruct((1,), np.uint8)
-    numbers = {"choice": choice, "batch_rank": 0, "moved_first": 0, "varies": [-1] * 3}
-    attributes = {key: np.int64(value) for key, value in numbers.items()}
-    call = jax.ffi.ffi_call(f"jax_ops_emulated_probe_{name}", results)
-    return np.asarray(call(jax.device_put(operand, CPU), **attributes)[0])
-
-
-def reverse(fault, module="_emulator"):
-    return probe("reverse", FAULTS.index(fault), PACKETS, PACKETS.shape, module)
 
 
 @pytest.mark.parametrize("fault", ["missing barrier", "missing wait", "unwritten result"])
@@ -135,8 +56,8 @@ def test_a_planted_fault_is_an_error(fault, message):
 
 @pytest.mark.parametrize("fault", ["none", "shared overrun", "global overrun"])
 def test_address_sanitizer_finds_a_planted_overrun(fault):
-    program = f"import test_emulator; test_emulator.reverse({fault!r}, '_emulator_asan')"
-    result = run_python("-c", program, check=False, PYTHONPATH="tests", **sanitizer_environment())
+    program = f"from tests.cuda.probes import reverse; reverse({fault!r}, '_emulator_asan')"
+    result = run_python("-c", program, check=False, **sanitizer_environment())
     planted = fault != "none"
     assert ("heap-buffer-overflow" in result.stderr) == bool(result.returncode) == planted
 
@@ -198,80 +119,3 @@ def test_the_kernels_have_no_bank_conflicts(channels, dtype_name, monkeypatch, r
     jax.block_until_ready(jax.jit(jax.grad(loss, (0, 1)))(*jax.device_put(arrays, CPU)))
     phases, extra_passes = take_bank_counts()
     assert phases > 1000 and extra_passes == 0
-
-
-def cute_layout(header, traits, member):
-    """From CuTe's source: the index that each (lane, value) of a layout maps to."""
-    try:
-        package = importlib.metadata.distribution("nvidia-cutlass")
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("needs the package nvidia-cutlass")
-    folder = pathlib.Path(package.locate_file("cutlass_library/source/include/cute/atom"))
-    source = (folder / header).read_text()
-    parent, body = re.search(
-        rf"_Traits<{traits}>\s*(?::\s*\w+<(\w+)>)?\s*{{(.*?)}};", source, re.S
-    ).groups()
-    if not (found := re.search(rf"using {member}\s*=\s*(.*?);", body, re.S)):
-        return cute_layout(header, parent, member)
-    text = found[1]
-    if "<" not in text:
-        text = re.search(rf"using {text}\s*=\s*(.*?);", source, re.S)[1]
-    shape, stride = ast.literal_eval(re.sub(r"[A-Za-z_\s]", "", text).translate({60: "(", 62: ")"}))
-
-    def indices(shape, stride):
-        """The first mode changes fastest."""
-        extents, steps = jax.tree.leaves(shape), jax.tree.leaves(stride)
-        return np.dot(steps, np.unravel_index(np.arange(math.prod(extents)), extents, order="F"))
-
-    return indices(shape[0], stride[0])[:, None] + indices(shape[1], stride[1])[None]
-
-
-@pytest.mark.parametrize(
-    ("choice", "traits", "dtype", "depth"),
-    [
-        (0, "SM80_16x8x16_F32F16F16F32_TN", np.float16, 16),
-        (1, "SM80_16x8x16_F32BF16BF16F32_TN", jnp.bfloat16, 16),
-        (2, "SM80_16x8x8_F32TF32TF32F32_TN", np.float32, 8),
-    ],
-)
-def test_mma_has_cutes_fragment_layouts(choice, traits, dtype, depth, rng):
-    a, b = rng.integers(-50, 50, (16, depth)), rng.integers(-50, 50, (8, depth))
-    a_at, b_at, c_at = (cute_layout("mma_traits_sm80.hpp", traits, f"{x}Layout") for x in "ABC")
-    fragments = a.ravel("F")[a_at], b.ravel("F")[b_at], np.zeros(b_at.shape)
-    registers = np.concatenate(fragments, axis=1).astype(dtype).view(np.uint32)
-    found = probe("instruction", choice, registers, (32, 4)).view(np.float32)
-    assert_equal(found, (a @ b.T).ravel("F")[c_at])
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize(
-    ("choice", "dtype", "depth"), [(0, np.float16, 16), (1, jnp.bfloat16, 16), (2, np.float32, 8)]
-)
-def test_mma_truncates_its_sums(choice, dtype, depth, sign):
-    """The sums start at 2^23, where a float's last place is 1. Terms keep two bits beyond that."""
-
-    def added(*terms):
-        """The first four lanes hold the first row of `a`."""
-        a, b = np.zeros((32, depth // 2), dtype), np.ones((32, depth // 4), dtype)
-        a[: len(terms), 0] = np.multiply(sign, terms)
-        start = np.full((32, 2), sign * 2**23, np.float32)
-        registers = np.concatenate([each.view(np.uint32) for each in (a, b, start)], axis=1)
-        return (
-            sign * probe("instruction", choice, registers, (32, 4)).view(np.float32)[0, 0] - 2**23
-        )
-
-    assert added(0.75) == 0 and added(1.75) == 1
-    assert added(0.25, 0.25, 0.25, 0.25) == 1
-    assert added(0.375, 0.375, 0.375) == 0
-
-
-@pytest.mark.parametrize(("choice", "traits"), [(3, "SM75_U32x4_LDSM_N"), (4, "SM75_U16x8_LDSM_T")])
-def test_ldmatrix_has_cutes_layouts(choice, traits, rng):
-    bits = rng.integers(2, size=4096, dtype=np.uint8)
-
-    def registers(member):
-        layout = cute_layout("copy_traits_sm75.hpp", traits, member)
-        return np.packbits(bits[layout], axis=1, bitorder="little").view(np.uint32)
-
-    rows = np.pad(registers("SrcLayout"), ((0, 0), (0, 4)))
-    assert_equal(probe("instruction", choice, rows, (32, 4)), registers("DstLayout"))

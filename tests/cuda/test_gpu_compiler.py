@@ -1,11 +1,12 @@
-"""XLA's real GPU compiler takes every op. The checks are in tests/gpu_compiler.py."""
+"""XLA's real GPU compiler takes every op. The checks are in gpu_compiler.py."""
 
 import re
 import shutil
 
 import pytest
 
-from tests.support.helpers import BUILD, ROOT, run_pytest
+from tests.support.builds import BUILD, ROOT
+from tests.support.processes import run_pytest
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -15,7 +16,7 @@ def test_every_op_compiles_for_four_h100s():
     settings = max(BUILD.glob("CMakeFiles/*/CMakeCUDACompiler.cmake")).read_text()
     toolkit = re.search(r'TOOLKIT_ROOT "(.*)"', settings)[1]
     run_pytest(
-        "tests/gpu_compiler.py",
+        "tests/cuda/gpu_compiler.py",
         PYTHONPATH=str(plugin),
         JAX_PLATFORMS="cpu",
         JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1",

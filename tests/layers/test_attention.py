@@ -8,7 +8,8 @@ from flax import linen, nnx
 
 import jax_ops.linen
 import jax_ops.nnx
-from tests.support.helpers import assert_close, f64, normal, own_kernels
+from tests.support.arrays import assert_close, f64, normal
+from tests.support.kernels import own_kernels
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
 KEY = jax.random.key(3)

@@ -20,7 +20,8 @@ from tests.layers.layer_table import (
     SHAPE,
     under,
 )
-from tests.support.helpers import assert_close, assert_equal, normal, run_python
+from tests.support.arrays import assert_close, assert_equal, normal
+from tests.support.processes import run_python
 from tests.support.sharding import collectives, mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")

@@ -8,8 +8,9 @@ from flax import nnx
 
 from jax_ops import resblock_params_from_torch
 from jax_ops.nnx import QuantLinear, ResBlock, load_torch_state
-from tests.ops.test_resblock import state_dict
-from tests.support.helpers import assert_close, assert_equal, load, normal, peer, recorded
+from tests.support.arrays import assert_close, assert_equal, normal
+from tests.support.data import load, recorded, state_dict
+from tests.support.outside import peer
 
 
 def block_for(data, **options):

@@ -1,8 +1,11 @@
+"""Building an octree on the host, and its tables, capacities and pickles."""
+
 import dataclasses
 import itertools
 import os
 import pickle
 import re
+import sys
 
 import jax
 import numpy as np
@@ -17,16 +20,12 @@ from jax_ops.octree import (
     plan_capacity,
     stack,
 )
-from tests.support.helpers import DATA, assert_close, assert_equal, load, recorded, run_python
-
-POINTS = np.float32(
-    [[-1, -1, -1], [1, 1, 1], [0.3, -0.2, 0.9], [0.3, -0.2, 0.9], [0.31, -0.2, 0.9]]
-)
-
-
-def assert_same_tree(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    jax.tree.map(assert_equal, found, expected)
+from tests.octree.brute_force import check_against_sets_of_cells
+from tests.support import skips
+from tests.support.arrays import assert_close, assert_equal
+from tests.support.data import DATA, load, recorded
+from tests.support.octrees import POINTS, assert_same_tree
+from tests.support.processes import run_python
 
 
 @pytest.mark.parametrize(**recorded("octree"))
@@ -55,35 +54,6 @@ def test_against_sets_of_cells(depth, full_depth, batch_size, rng):
     points = np.concatenate([POINTS, rng.uniform(-1, 1, (20, 3)).astype(np.float32) ** 5])
     ids = rng.integers(max(batch_size - 1, 1), size=len(points))
     check_against_sets_of_cells(points, ids, depth, full_depth, batch_size)
-
-
-def check_against_sets_of_cells(points, ids, depth, full_depth, batch_size):
-    tree = build_octree(points, depth, full_depth, batch_id=ids, batch_size=batch_size)
-    finest = np.minimum(np.floor((points + 1) * 2 ** (depth - 1)), 2**depth - 1).astype(int)
-
-    def key(cell):
-        bits = zip(*(f"{axis:016b}" for axis in cell[1:]), strict=True)
-        return cell[0] << 48 | int("".join(itertools.chain(*bits)), 2)
-
-    nonempty = []
-    for level in range(depth + 1):
-        if level <= full_depth:
-            nodes = itertools.product(range(batch_size), *[range(2**level)] * 3)
-        else:
-            octants = list(itertools.product([0, 1], repeat=3))
-            nodes = [(b, *map(int, 2 * np.array(c) + o)) for b, *c in nonempty for o in octants]
-        nodes = sorted(nodes, key=key)
-        occupied = set(map(tuple, np.column_stack([ids, finest >> depth - level]).tolist()))
-        nonempty = [node for node in nodes if node in occupied or level < full_depth]
-        steps = list(itertools.product([0], *[[-1, 0, 1]] * 3))
-        for flag, cells in ((False, nodes), (True, nonempty)):
-            rows = {cell: row for row, cell in enumerate(cells)}
-            table = [[rows.get(tuple(np.add(cell, step)), -1) for step in steps] for cell in cells]
-            assert tree.neighbors(level, nonempty=flag).tolist() == table
-            found = np.column_stack([tree.batch_id(level, flag), tree.coords(level, flag)])
-            assert found.tolist() == list(map(list, cells))
-            assert tree.keys(level, flag).tolist() == list(map(key, cells))
-        assert_equal(tree.children(level), [rows.get(node, -1) for node in nodes])
 
 
 def test_input_features():
@@ -270,7 +240,8 @@ except RuntimeError:
     assert "no backend can start" in run_python("-c", program, JAX_PLATFORMS="absent").stdout
 
 
-@pytest.mark.skipif("JAX_OPS_SANITIZE" in os.environ, reason="the sanitizer reserves terabytes")
+@pytest.mark.skipif("JAX_OPS_SANITIZE" in os.environ, reason=skips.UNDER_A_SANITIZER)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

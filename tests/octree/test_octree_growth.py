@@ -1,7 +1,6 @@
-"""Octrees that are built, searched and grown under `jit`. test_properties.py draws more cases."""
+"""Octrees that are built, searched and grown under `jit`. test_random_trees.py has more cases."""
 
 import functools
-import itertools
 import pathlib
 
 import jax
@@ -10,102 +9,19 @@ import pytest
 
 from jax_ops import build_octree, dropout_mask, export_checks, octree
 from jax_ops.octree import Capacity
-from tests.octree.test_octree import assert_same_tree
-from tests.octree.test_octree_conv import PADDED, TREE, clouds
-from tests.support.helpers import assert_close, assert_equal, load, normal, peer
+from tests.octree.brute_force import (
+    assert_tree_of_points,
+    cells_of,
+    rows_by_cell,
+)
+from tests.octree.with_ocnn import assert_ocnns_tree
+from tests.support.arrays import assert_close, assert_equal, normal
+from tests.support.data import load
+from tests.support.octrees import PADDED, TREE, assert_same_tree, clouds
+from tests.support.outside import peer
 from tests.support.sharding import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-
-def cells_of(tree, depth, nonempty=False):
-    return np.column_stack([tree.coords(depth, nonempty), tree.batch_id(depth, nonempty)])
-
-
-def rows_by_cell(tree, depth, nonempty):
-    cells = cells_of(tree, depth, nonempty).tolist()
-    return {tuple(cell): row for row, cell in enumerate(cells) if cell[3] >= 0}
-
-
-def assert_tree_of_points(found, expected):
-    """The tables are equal, and the means of the points close."""
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
-
-
-def points_that_fit(batch, capacity):
-    """Depth by depth, the points of the nodes beyond the capacity go."""
-    for depth in range(capacity.full_depth, capacity.depth + 1):
-        tree = build_octree(batch, capacity.depth, capacity.full_depth)
-        rows = rows_by_cell(tree, depth, True)
-
-        def rank(point, cloud, depth=depth, rows=rows):
-            cell = np.minimum(np.floor((point + 1) * 2 ** (depth - 1)), 2**depth - 1)
-            return rows[*map(int, cell), cloud]
-
-        room = capacity.nonempty[depth]
-        batch = [own[[rank(p, n) < room for p in own]] for n, own in enumerate(batch)]
-    return batch
-
-
-def check_building(batch, capacity, rng):
-    """From shuffled points, among which are padding and four that belong nowhere."""
-    strays = [[0, np.nan, 0, 0], [1.001, 0, 0, 0], [0, 0, -np.inf, 1], [0, 0, 0, len(batch)]]
-    points = rng.permutation(np.concatenate([octree.pad_points(batch, 80), np.float32(strays)]))
-    data = {"normals": points[:, :3] + 2, "features": points[:, :2] * 3}
-    tree, dropped = octree.build_in_jit(points, capacity, **data, overflow="drop")
-    kept = points_that_fit(batch, capacity)
-    data = {"normals": [own + 2 for own in kept], "features": [own[:, :2] * 3 for own in kept]}
-    expected = build_octree(kept, capacity.depth, capacity.full_depth, **data, capacity=capacity)
-    assert_tree_of_points(tree, expected)
-    assert dropped == sum(map(len, batch)) - sum(map(len, kept)) + len(strays)
-    return expected
-
-
-def check_searching(tree, rng):
-    for depth, nonempty in itertools.product({tree.full_depth, tree.depth}, [False, True]):
-        rows, own = rows_by_cell(tree, depth, nonempty), cells_of(tree, depth, nonempty)
-        # Each node, cells beside them, and cells that would be nodes if they wrapped round.
-        moved = [own + step * rng.integers(-1, 2, own.shape) for step in (1, 2**depth)]
-        cells = np.concatenate([own, *moved])
-        expected = [rows.get(tuple(cell), -1) for cell in cells.tolist()]
-        assert octree.search(tree, depth, cells, nonempty=nonempty).tolist() == expected
-        centres = np.float32(cells)
-        centres[:, :3] = (centres[:, :3] + 0.5) * 2.0 ** (1 - depth) - 1
-        assert octree.locate(tree, depth, centres, nonempty=nonempty).tolist() == expected
-
-
-def check_growing(capacity, rng):
-    """Against Python's sort, and the host's tree of the cells that were chosen."""
-    if capacity.depth == capacity.full_depth:
-        tree = build_octree([], capacity.depth, capacity.full_depth, capacity=capacity)
-    else:
-        tree = octree.full_octree(capacity)
-    for depth in range(capacity.full_depth, capacity.depth + 1):
-        choices = [[0.0], [1.0], [np.nan, -1, 0, 1, 1, 2, np.inf], [-np.inf] * 9 + [1]]
-        scores = np.float32(
-            rng.choice(choices[rng.choice(4, p=[0.1, 0.2, 0.5, 0.2])], tree.num_rows(depth))
-        )
-        wanted = np.flatnonzero(np.asarray(tree.mask(depth)) & (scores > 0))
-        best = sorted(wanted, key=lambda row, scores=scores: -scores[row])
-        chosen, before = sorted(best[: capacity.nonempty[depth]]), cells_of(tree, depth)
-        tree, dropped = jax.device_get(octree.split(tree, depth, scores, overflow="drop"))
-        assert dropped == len(wanted) - len(chosen) and tree.num_nodes(depth, True) == len(chosen)
-        assert_equal(cells_of(tree, depth, True)[: len(chosen)], before[chosen])
-        if depth < capacity.depth:
-            assert tree.num_nodes(depth + 1) == 8 * len(chosen)
-        for level, nonempty in itertools.product(range(capacity.depth + 1), [False, True]):
-            if nonempty and tree.num_nodes(level, True) > tree.num_rows(level, True):
-                assert level == depth + 1 and tree.num_nodes(level, True) == 8 * len(chosen)
-                with pytest.raises(octree.CapacityError):
-                    tree.neighbors(level, nonempty=True)
-                continue
-            rows, cells = rows_by_cell(tree, level, nonempty), cells_of(tree, level, nonempty)
-            around = cells[:, None] + [*itertools.product(*[[-1, 0, 1]] * 3, [0])]
-            table = [[rows.get(tuple(cell), -1) for cell in row] for row in around.tolist()]
-            assert tree.neighbors(level, nonempty=nonempty).tolist() == table
 
 
 def test_a_whole_step_from_points_needs_no_64_bits_and_no_host():
@@ -196,14 +112,6 @@ def test_grown_trees_are_ocnns_row_for_row(rng):
             theirs.octree_grow(depth + 1)
         assert dropped == 0
     assert_ocnns_tree(ours, theirs)
-
-
-def assert_ocnns_tree(ours, theirs):
-    for depth in range(1, ours.depth + 1):
-        count = int(ours.num_nodes(depth))
-        assert ours.keys(depth).tolist() == theirs.keys[depth].tolist()
-        assert_equal(ours.children(depth)[:count], theirs.children[depth])
-        assert_equal(ours.neighbors(depth)[:count], theirs.neighs[depth])
 
 
 def test_the_data_of_ocnns_own_tests(external_data):

@@ -9,9 +9,10 @@ import pytest
 
 from jax_ops import build_octree, octree
 from jax_ops.octree import augment
-from tests.octree.test_octree import POINTS, assert_same_tree
-from tests.octree.test_octree_conv import PADDED, TREE, clouds, table_from_cells
-from tests.support.helpers import DATA, assert_close, assert_equal, normal, peer
+from tests.support.arrays import assert_close, assert_equal, normal
+from tests.support.data import DATA
+from tests.support.octrees import PADDED, POINTS, TREE, assert_same_tree, clouds, table_from_cells
+from tests.support.outside import peer
 
 
 @pytest.mark.parametrize(("highest", "depth"), [(1, 1), (31, 5), (32, 6), (65535, 16)])

@@ -15,11 +15,10 @@ from flax import nnx
 import jax_ops.nnx as ours
 from benchmarks.harness import peers
 from jax_ops import build_octree, octree
-from tests.octree.test_octree_growth import assert_ocnns_tree
-from tests.octree.test_octree_networks import blank, ocnn, pad_rows, surfaces, torch
-from tests.support.helpers import assert_close, assert_equal, normal, peer, refused
+from tests.octree.with_ocnn import assert_ocnns_tree, blank, pad_rows, surfaces
+from tests.support.arrays import assert_close, assert_equal, normal, refused
+from tests.support.outside import peer
 
-__all__ = ["ocnn", "torch"]  # Fixtures.
 pytestmark = [
     pytest.mark.usefixtures("quick_compiles", "standard_promotion"),
     pytest.mark.filterwarnings("ignore:Sparse invariant checks"),

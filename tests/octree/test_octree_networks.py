@@ -18,24 +18,13 @@ from jax_ops.nnx import (
     OctreeUNet,
     load_torch_state,
 )
-from tests.octree.test_octree_conv import PADDED, TREE, clouds
-from tests.support.helpers import assert_close, load, normal, peer
+from tests.octree.with_ocnn import blank, pad_rows, surfaces
+from tests.support.arrays import assert_close, normal
+from tests.support.data import load
+from tests.support.octrees import PADDED, TREE, clouds
 from tests.support.sharding import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
-
-
-@pytest.fixture
-def ocnn():
-    return peer("ocnn")
-
-
-@pytest.fixture
-def torch(ocnn):
-    module = pytest.importorskip("torch")
-    module.manual_seed(0)
-    module.set_num_threads(1)
-    return module
 
 
 @pytest.mark.parametrize("scan", ["kinect_bottles", "room_scan1"])
@@ -52,18 +41,6 @@ def test_tables_equal_ocnns_on_real_scans(scan, depth, ocnn, external_data):
         ):
             table = theirs.get_neigh(level, str(size) * 3, stride, nonempty)
             np.testing.assert_array_equal(ours.neighbors(level, size, stride, nonempty), table)
-
-
-def surfaces():
-    directions = np.random.default_rng(0).standard_normal((4, 60, 3))
-    radii = np.array([[0.8, 0.3, 0.2], [0.4, 0.4, 0.4], [0.1, 0.7, 0.5], [0.2, 0.2, 0.9]])
-    return list(
-        np.float32(directions / np.linalg.norm(directions, axis=2, keepdims=True) * radii[:, None])
-    )
-
-
-def pad_rows(array, rows, fill):
-    return np.pad(array, ((0, rows - len(array)), (0, 0)), constant_values=fill)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -126,13 +103,6 @@ def test_networks_give_ocnns_outputs_and_gradients(
         functools.partial(assert_close, tolerance=1e-4), gradients, nnx.state(ours, nnx.Param)
     )
     jax.tree.map(assert_close, means, nnx.state(ours, nnx.PathContains("mean")))
-
-
-def blank(network, *args, **options):
-    """Without drawing its weights."""
-    model = nnx.eval_shape(lambda: network(*args, **options, rngs=nnx.Rngs(0)))
-    nnx.reseed(model, default=0)
-    return model
 
 
 def test_a_module_of_ones_own_loads_and_matches_ocnn(ocnn, torch, rng):

@@ -8,9 +8,10 @@ import pytest
 
 from jax_ops import build_octree, export_checks, octree
 from jax_ops.octree import Capacity, CapacityError
-from tests.octree.test_octree import assert_same_tree
-from tests.stored import record as stored
-from tests.support.helpers import DATA, assert_close, assert_equal, load, normal, refused
+from tests.support import stored_inputs as stored
+from tests.support.arrays import assert_close, assert_equal, normal, refused
+from tests.support.data import DATA, load
+from tests.support.octrees import assert_same_tree
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

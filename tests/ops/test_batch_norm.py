@@ -1,4 +1,4 @@
-"""The masked batch norm's kernels. tests/test_octree_networks.py has its layers."""
+"""The masked batch norm's kernels. tests/octree/test_octree_networks.py has its layers."""
 
 import functools
 
@@ -6,93 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ops._ops.batch_norm import op as batch_norm_op
-from tests.support.contract import Case, Contract
-from tests.support.helpers import WIDE_LOAD, WIDE_STORE, assert_close, f64, normal, wide
-from tests.support.sharding import Layout, collectives, mesh_of, with_gradients
-
-MOMENTS = ("batch_norm_moments",) * 2
-KERNELS = "batch_norm_forward", "batch_norm_gradient_sums", "batch_norm_backward"
-EPSILON = 1e-3
-
-
-def batch_norm(x, mask, vectors, residual=None, *, relu, implementation, axis_name=None):
-    """`vectors` has the scale and the bias, and for evaluation the mean and the variance."""
-    options = batch_norm_op.Options(implementation, axis_name, relu, residual is not None)
-    scale, bias, *given = vectors
-    given = batch_norm_op.Statistics(*given) if given else None
-    y, _ = batch_norm_op.batch_norm(x, mask, scale, bias, residual, given, EPSILON, options=options)
-    return y
-
-
-def reference(x, mask, vectors, residual=None, *, relu):
-    scale, bias, *given = f64(vectors)
-    rows, count = f64(x)[mask], max(mask.sum(), 1)
-    mean = given[0] if given else rows.sum(0) / count
-    deviation = np.sqrt((given[1] if given else ((rows - mean) ** 2).sum(0) / count) + EPSILON)
-    normalised = (rows - mean) / deviation
-    z = normalised * scale + bias + (0 if residual is None else f64(residual)[mask])
-
-    def spread(values):
-        whole = np.zeros(x.shape)
-        whole[mask] = values
-        return whole
-
-    def vjp(dy):
-        dz = dy[mask] * (z > 0 if relu else 1)
-        dscale, dbias, gain = (dz * normalised).sum(0), dz.sum(0), scale / deviation
-        dx = gain * (dz if given else dz - (dbias + normalised * dscale) / count)
-        of_given = [-gain * dbias, -gain * dscale / (2 * deviation)] if given else []
-        gradients = spread(dx), np.stack([dscale, dbias, *of_given])
-        return gradients if residual is None else (*gradients, spread(dz))
-
-    return spread(np.maximum(z, 0) if relu else z), vjp
-
-
-def make_case(shape, residual=True, relu=True, train=True, real=0.7):
-    def make(rng, dtype):
-        x, mask = normal(rng, shape, np.float64) * 2 + 1, rng.random(shape[:-1]) < real
-        vectors = normal(rng, (2 if train else 4, shape[-1]), wide(dtype))
-        vectors[3:] = 0.5 + vectors[3:] ** 2
-        return x.astype(dtype), mask, vectors, *[normal(rng, shape, dtype)] * residual
-
-    return Case(
-        functools.partial(batch_norm, relu=relu),
-        make,
-        functools.partial(reference, relu=relu),
-        (0, 2, 3)[: 2 + residual],
-        MOMENTS * train + KERNELS,
-        shardable=len(shape) - 1,
-        unpack={2: list},
-    )
-
-
-def for_a_layout(rng, i, j):
-    x, mask, vectors, residual = make_case((i, j, 5), train=False).make(rng, np.float32)
-    return x, mask, list(vectors), residual
-
-
-PTX = [("NormaliseRowsI", 16, [WIDE_LOAD]), (r"NormaliseRowsI\w*PassE[13]E", 8, [WIDE_STORE])]
-
-
-class TestContract(Contract):
-    cases = {
-        "block": make_case((22, 19)),
-        "evaluation": make_case((14, 8), residual=False, train=False),
-    }
-    edges = {
-        "bare": make_case((37, 16), residual=False, relu=False),
-        "residual": make_case((3, 4, 5, 96), relu=False),
-        "one-channel": make_case((1500, 1)),
-        "many-chunks": make_case((9001, 24), residual=False),
-        "wide": make_case((11, 2091)),
-        "one-row": make_case((1, 6), train=False, real=1),
-        "no-real-rows": make_case((9, 6), real=0),
-        "no-rows": make_case((0, 6)),
-    }
-    # In evaluation, since a layout may have no collective. The batch's statistics are tested below.
-    layouts = {"rows": Layout(make_case(()).op, for_a_layout, "ij,ij,,ij->ij", shared_gradients=4)}
-    larges = {"scan": make_case((400_000, 64), relu=False)}
+from tests.support.arrays import assert_close, normal
+from tests.support.ops.batch_norm import (
+    CASES,
+    batch_norm,
+    make_case,
+)
+from tests.support.sharding import collectives, mesh_of, with_gradients
 
 
 def test_the_reference_against_finite_differences(rng):
@@ -127,9 +47,9 @@ def test_a_nan_passes_the_relu(implementation):
 
 
 @pytest.mark.transformation
-@pytest.mark.parametrize("name", TestContract.cases)
+@pytest.mark.parametrize("name", CASES)
 def test_forward_mode_on_the_kernel(name, x64, rng):
-    case = TestContract.cases[name]
+    case = CASES[name]
     (dy, x, mask, *rest), (_, *gradients) = case.sample(rng, np.float64)
     tangents = [normal(rng, array.shape, np.float64) for array in gradients]
 

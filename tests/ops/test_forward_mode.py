@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 
 import jax_ops
-from tests.support.contract import from_every_contract
-from tests.support.helpers import assert_close, f64, kernel_calls, normal
+from tests.support.arrays import assert_close, f64, normal
+from tests.support.entry import each
+from tests.support.kernels import kernel_calls
 from tests.support.sharding import mesh_of
 
 pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.transformation]
 
-CASES = from_every_contract("cases")
 
-
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@each("case", "cases")
 def test_every_op_gives_the_transpose_of_its_reference_gradient(case, rng):
     (dy, *args), (y, *gradients) = case.sample(rng)
     point = [args[index] for index in case.differentiable]

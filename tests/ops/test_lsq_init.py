@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_ops import lsq_init
-from tests.support.helpers import assert_close, f64, normal
+from tests.support.arrays import assert_close, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

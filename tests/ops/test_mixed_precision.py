@@ -11,9 +11,9 @@ from flax import nnx
 import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
-from tests.ops.test_resblock import param_shapes, reference
-from tests.support.contract import from_every_contract
-from tests.support.helpers import assert_close, assert_equal, f64, normal
+from tests.support import registry
+from tests.support.arrays import assert_close, assert_equal, f64, normal
+from tests.support.ops.resblock import param_shapes, reference
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -136,12 +136,7 @@ def test_the_octrees_layers(name, groups, implementation, rng):
     assert_close(found["kernel"][...], expected)
 
 
-OPS = "group_norm", "lsq", "prroi", "sparse_conv", "octree_conv", "octree_toolkit-pad", "batch_norm"
-CASES = {name: case for name, case in from_every_contract("cases").items() if name.startswith(OPS)}
-
-
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_other_ops_meet_the_tolerance_of_float32(case, implementation, rng):
+def with_float32_parameters(case, rng):
     data, *rest = case.make(rng, np.dtype(jnp.bfloat16))
 
     def widened(arg):
@@ -149,7 +144,23 @@ def test_the_other_ops_meet_the_tolerance_of_float32(case, implementation, rng):
         is_data = arg.ndim == data.ndim and arg.shape[-1] == data.shape[-1]
         return arg.astype(np.float32) if arg.dtype == data.dtype and not is_data else arg
 
-    inputs, (_, *expected) = case.sample(rng, data.dtype, (data, *map(widened, rest)))
+    return data, *map(widened, rest)
+
+
+def has_a_parameter_and_rounds_once(case):
+    args = with_float32_parameters(case, np.random.default_rng(0))
+    return case.roundings == 1 and any(args[i].dtype == np.float32 for i in case.differentiable)
+
+
+CASES = {
+    k: case for k, case in registry.table("cases").items() if has_a_parameter_and_rounds_once(case)
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_other_ops_meet_the_tolerance_of_float32(case, implementation, rng):
+    args = with_float32_parameters(case, rng)
+    inputs, (_, *expected) = case.sample(rng, args[0].dtype, args)
     _, *found = jax.jit(case.with_gradients(case.function(implementation)))(*inputs)
     assert np.float32 in [gradient.dtype for gradient in found]
     for gradient, right in zip(found, expected, strict=True):

@@ -1,3 +1,5 @@
+"""PrRoI pooling: its recorded vectors and unusual boxes."""
+
 import functools
 import pathlib
 
@@ -7,76 +9,12 @@ import numpy as np
 import pytest
 
 from jax_ops import prroi_pool
-from tests.support.contract import Contract
-from tests.support.helpers import (
-    WIDE_LOAD,
-    WIDE_STORE,
-    assert_close,
-    assert_equal,
-    f64,
-    kernel_calls,
-    load,
-    normal,
-    recorded,
-    value_and_vjp,
-)
-from tests.support.prroi_cases import make_case, make_pyramid, reference
-from tests.support.sharding import Layout
+from tests.support.arrays import assert_close, assert_equal, f64, normal, value_and_vjp
+from tests.support.data import load, recorded
+from tests.support.kernels import kernel_calls
+from tests.support.ops.prroi import make_case, reference
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-PTX = [
-    (r"(Pool|Spread)I\w*Lb1E", 8, [WIDE_LOAD, WIDE_STORE]),
-    (r"DifferentiateRowsI\w*Lb1E", 4, [WIDE_LOAD]),
-]
-
-
-class TestContract(Contract):
-    cases = {
-        "indexed": make_case("indexed", (2, 6, 7, 11), 5, spatial_scale=0.5),
-        "per-image-nchw": make_case("per-image", (4, 5, 6, 3), 2, layout="NCHW"),
-        "pyramid": make_pyramid("per-image", (4, 8, 6, 3), 5),
-    }
-    edges = {
-        **{
-            f"{name}-{layout}": make_case(*arguments, layout=layout)
-            for layout in ("NHWC", "NCHW")
-            for name, arguments in {
-                "single": ("single", (1, 9, 8, 1), 3, (1, 1)),
-                "every-block": ("indexed", (2, 7, 19, 253), 26, (5, 4)),
-                "few-boxes": ("per-image", (2, 9, 8, 144), 2, (7, 7)),
-                "large-map": ("single", (1, 53, 47, 17), 40),
-                "no-boxes": ("indexed", (2, 4, 4, 3), 0),
-                "no-channels": ("per-image", (2, 4, 4, 0), 2),
-                "no-pixels": ("single", (1, 0, 4, 3), 2),
-            }.items()
-        },
-        "pyramid-nchw": make_pyramid("indexed", (2, 17, 24, 19), 30, 3, "NCHW", aligned=False),
-        "pyramid-of-four": make_pyramid("single", (1, 32, 24, 8), 30, 4),
-        "pyramid-with-an-empty-top": make_pyramid("single", (1, 3, 24, 2), 9, 3),
-        "pyramid-without-boxes": make_pyramid("indexed", (2, 4, 4, 3), 0),
-        "no-images": make_case("per-image", (0, 4, 4, 3), 2),
-        "one-pixel": make_case("single", (1, 1, 1, 5), 4),
-    }
-    layouts = {
-        "per-image": Layout(
-            make_case("per-image", (1, 5, 6, 4), 2).op,
-            lambda rng, i, _: make_case("per-image", (i, 5, 6, 4), 2).make(rng, np.float32),
-            "i,i->i",
-            shared_gradients=0,
-        ),
-        "pyramid": Layout(
-            make_pyramid("per-image", (1, 8, 6, 4), 3).op,
-            lambda rng, i, _: make_pyramid("per-image", (i, 8, 6, 4), 3).make(rng, np.float32),
-            "i,i,i->i",
-            shared_gradients=0,
-        ),
-    }
-    larges = {
-        "tracker": make_case("per-image", (30, 36, 36, 256), 16, (5, 5)),
-        "detector": make_case("indexed", (2, 50, 84, 256), 512, (7, 7), layout="NCHW"),
-        "pyramid": make_pyramid("indexed", (2, 50, 84, 256), 256, 4),
-    }
 
 
 def check_recorded(path, implementation):

@@ -1,25 +1,16 @@
-"""Pyramids and `aligned`, beside their cases in the contract of tests/test_prroi.py."""
+"""Pyramids and `aligned`, beside their cases in the contract."""
 
 import functools
-import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_ops.linen
-import jax_ops.nnx
 from jax_ops import prroi_pool, prroi_pool_pyramid
-from tests.support.helpers import (
-    assert_close,
-    assert_equal,
-    compile_as_users_do,
-    f64,
-    normal,
-    value_and_vjp,
-)
-from tests.support.prroi_cases import levels_of, make_case, make_pyramid, pyramid_reference
+from tests.support.arrays import assert_close, assert_equal, f64, normal, value_and_vjp
+from tests.support.kernels import compile_as_users_do
+from tests.support.ops.prroi import make_case, pyramid_reference
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -78,33 +69,6 @@ def test_aligned_on_one_map(form, implementation, rng):
 def test_an_aligned_box_round_a_pixel_is_centred_on_it():
     ramp = np.broadcast_to(np.arange(8, dtype=np.float32)[None, :, None], (8, 8, 1))
     assert_close(prroi_pool(ramp, [[12, 8, 16, 12]], 1, 0.25, aligned=True).ravel(), [3])
-
-
-def test_the_layers_pass_their_options_on(rng):
-    *maps, rois = make_pyramid("indexed", (2, 8, 8, 3), 9, layout="NCHW").make(rng, np.dtype("f4"))
-    options, levels = {"aligned": True, "layout": "NCHW"}, np.arange(9) % 2
-    for layers, call in (
-        (jax_ops.nnx, lambda m, *a: m(*a)),
-        (jax_ops.linen, lambda m, *a: m.apply({}, *a)),
-    ):
-        pyramid = layers.PrRoIPyramid(2, (1, 0.5), finest_scale=1.5, **options)
-        for given, chosen in (((), levels_of(rois, 1.5, 2)), ((levels,), levels)):
-            expected, _ = pyramid_reference(maps, rois, (2, 2), (1, 0.5), chosen, **options)
-            assert_close(call(pyramid, maps, rois, *given), expected)
-        expected, _ = pyramid_reference(maps[:1], rois, (2, 2), [1], np.zeros(9), **options)
-        assert_close(call(layers.PrRoIPool(2, **options), maps[0], rois), expected)
-
-
-def test_a_layer_that_was_pickled_without_aligned_still_pools(rng):
-    x, rois = make_case("single", (1, 5, 5, 2), 3).make(rng, np.dtype("f4"))
-    for package in (jax_ops.nnx, jax_ops.linen):
-        layer = package.PrRoIPool(2)
-        del vars(layer)["aligned"]
-        stored = pickle.dumps(layer, protocol=2).replace(b"._prroi\n", b"._layers\n")
-        assert b"._layers\nPrRoIPool" in stored
-        layer = pickle.loads(stored)
-        found = layer(x, rois) if package is jax_ops.nnx else layer.apply({}, x, rois)
-        assert_equal(found, prroi_pool(x, rois, 2))
 
 
 @pytest.mark.transformation

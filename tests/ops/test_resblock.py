@@ -1,5 +1,6 @@
+"""The residual block: its recorded vectors, its memory and its sharding."""
+
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -7,192 +8,21 @@ import numpy as np
 import pytest
 
 from benchmarks.harness import heap
-from jax_ops import dropout_mask, export_checks, resblock, resblock_params_from_torch
-from tests.ops.test_group_norm import reference as group_norm
-from tests.support.contract import Case, Contract
-from tests.support.helpers import (
-    DATA,
-    assert_close,
-    assert_equal,
-    f64,
-    load,
-    normal,
-    own_kernels,
-    recorded,
-    run_function,
-    value_and_vjp,
-    wide,
+from jax_ops import export_checks, resblock, resblock_params_from_torch
+from tests.support.arrays import assert_close, assert_equal, f64, normal, value_and_vjp
+from tests.support.data import DATA, load, recorded, state_dict
+from tests.support.kernels import own_kernels
+from tests.support.ops.resblock import (
+    FUSED,
+    block_with_dropout,
+    make_block,
+    make_case,
+    param_shapes,
+    reference,
+    stack_of_blocks,
 )
-from tests.support.sharding import Layout, mesh_of
-
-PASSES = "forward", "recompute", "backward"
-NORM, NORM_WITH_DROPOUT = (
-    [f"group_norm_{infix}{name}" for name in PASSES] for infix in ("", "dropout_")
-)
-FUSED = ("norm_conv_forward", "norm_conv_backward") * 2
-
-
-def convolution(x, layer):
-    kernel, (_, height, width, _) = layer["kernel"], x.shape
-    top, left = ((n - 1) // 2 for n in kernel.shape[:2])
-    padded = np.pad(x, ((0, 0), (top, kernel.shape[0]), (left, kernel.shape[1]), (0, 0)))
-    taps = {
-        (i, j): np.s_[:, i : i + height, j : j + width] for i, j in np.ndindex(kernel.shape[:2])
-    }
-
-    def vjp(dy):
-        dpadded, dkernel = np.zeros_like(padded), np.zeros_like(kernel)
-        for tap, window in taps.items():
-            dpadded[window] += dy @ kernel[tap].T
-            dkernel[tap] = np.einsum("nhwi,nhwo->io", padded[window], dy)
-        return dpadded[taps[top, left]], {"kernel": dkernel, "bias": dy.sum((0, 1, 2))}
-
-    return sum(padded[window] @ kernel[tap] for tap, window in taps.items()) + layer["bias"], vjp
-
-
-def reference(x, params, temb, num_groups, kept=1.0):
-    """`kept` is dropout's mask, times its factor."""
-    x, params, temb = jax.tree.map(f64, (x, params, temb))
-    a1, back_norm1 = group_norm(x, **params["norm1"], num_groups=num_groups)
-    hidden, back_conv1 = convolution(a1, params["conv1"])
-    if temb is not None:
-        sigmoid = 1 / (1 + np.exp(-temb))
-        projection = params["time_emb_proj"]
-        hidden += ((temb * sigmoid) @ projection["kernel"] + projection["bias"])[:, None, None]
-    a2, back_norm2 = group_norm(hidden, **params["norm2"], num_groups=num_groups)
-    y, back_conv2 = convolution(a2 * kept, params["conv2"])
-    skip, back_skip = x, None
-    if "conv_shortcut" in params:
-        skip, back_skip = convolution(x, params["conv_shortcut"])
-
-    def vjp(dy):
-        grads, dskip, dtemb = {}, dy, None
-        da2, grads["conv2"] = back_conv2(dy)
-        dhidden, *norm2 = back_norm2(da2 * kept)
-        da1, grads["conv1"] = back_conv1(dhidden)
-        dx, *norm1 = back_norm1(da1)
-        for name, (dscale, dbias) in (("norm1", norm1), ("norm2", norm2)):
-            grads[name] = {"scale": dscale, "bias": dbias}
-        if back_skip:
-            dskip, grads["conv_shortcut"] = back_skip(dy)
-        if temb is not None:
-            dshift = dhidden.sum((1, 2))
-            grads["time_emb_proj"] = {"kernel": (temb * sigmoid).T @ dshift, "bias": dshift.sum(0)}
-            dtemb = dshift @ projection["kernel"].T * sigmoid * (1 + temb * (1 - sigmoid))
-        return dx + dskip, grads, dtemb
-
-    return y + skip, vjp
-
-
-def param_shapes(first, last, features=None, side=3):
-    weights = {"norm1": (first,), "norm2": (last,)}
-    weights |= {"conv1": (side, side, first, last), "conv2": (side, side, last, last)}
-    weights |= {"conv_shortcut": (1, 1, first, last)} if first != last else {}
-    weights |= {"time_emb_proj": (features, last)} if features else {}
-    typed = functools.partial(jax.ShapeDtypeStruct, dtype=np.float32)
-    return {
-        layer: {"scale" if len(shape) == 1 else "kernel": typed(shape), "bias": typed(shape[-1:])}
-        for layer, shape in weights.items()
-    }
-
-
-def make_case(shape, last, features=None, num_groups=2, side=3, rate=0.0, exact=False):
-    """The parameters travel as one vector, so that vmap's subsets stay few. A key comes last."""
-    leaves, structure = jax.tree.flatten(param_shapes(shape[3], last, features, side))
-    ends = np.cumsum([leaf.size for leaf in leaves])
-
-    def unpack(vector):
-        parts = zip(leaves, ends, strict=True)
-        return structure.unflatten(vector[end - p.size : end].reshape(p.shape) for p, end in parts)
-
-    def split(gradient):
-        return np.split(gradient, ends[:-1], axis=-1)
-
-    def make(rng, dtype):
-        parts = [normal(rng, p.size, wide(dtype)) / math.sqrt(p.size / p.shape[-1]) for p in leaves]
-        temb = [normal(rng, (shape[0], features), dtype)] if features else []
-        key = [rng.integers(2**32, size=2, dtype=np.uint32)] if rate else []
-        return normal(rng, shape, dtype), np.concatenate(parts), *temb, *key
-
-    def op(x, vector, *rest, implementation):
-        # By default a GPU would use TF32, and the CPU uses Winograd's algorithm.
-        precision = "highest" if exact or jax.default_backend() == "gpu" else None
-        options = {"epsilon": 1e-5, "num_groups": num_groups, "precision": precision}
-        options |= {"dropout_rate": rate, "key": rest[-1]} if rate else {}
-        temb = rest[0] if features else None
-        return resblock(x, unpack(vector), temb, **options, implementation=implementation)
-
-    def in_float64(x, vector, *rest):
-        kept = 1.0
-        if rate:
-            mask = dropout_mask(rest[-1], (*shape[:3], last), rate, implementation="xla")
-            kept = f64(mask) / (1 - rate)
-        y, vjp = reference(x, unpack(vector), rest[0] if features else None, num_groups, kept)
-
-        def packed(dy):
-            dx, grads, dtemb = vjp(dy)
-            dvector = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(grads)])
-            return (dx, dvector, dtemb)[: 2 + bool(features)]
-
-        return y, packed
-
-    # That operand only delays the call, and is not read.
-    delay = {(4, change) for change in (-3, -2, -1, "rank", "dtype")}
-    free = {"group_norm_recompute": delay, "group_norm_dropout_recompute": delay}
-    kernels = *NORM, *(NORM_WITH_DROPOUT if rate else NORM)
-    fused = FUSED if side == 3 and not exact else ()
-    differentiable = (0, 1, 2)[: 2 + bool(features)]
-    # In half precision, each way, four activations and two kernels are rounded.
-    return Case(op, make, in_float64, differentiable, kernels, 1, 12, free, {1: split}, fused)
-
-
-def make_block(rng, batch, _):
-    params = jax.tree.map(lambda p: normal(rng, p.shape) / 3, param_shapes(6, 10, 4))
-    return normal(rng, (batch, 4, 5, 6)), params, normal(rng, (batch, 4))
-
-
-def block_with_dropout(x, params, temb, implementation, precision=None):
-    options = {"epsilon": 1e-5, "num_groups": 2, "dropout_rate": 0.3, "key": np.uint32([1, 2])}
-    precision = "highest" if jax.default_backend() == "gpu" else precision
-    return resblock(x, params, temb, **options, precision=precision, implementation=implementation)
-
-
-class TestContract(Contract):
-    cases = {
-        "unet": make_case((4, 4, 5, 6), 10, features=3),
-        "dropout": make_case((4, 3, 5, 6), 6, rate=0.25),
-    }
-    edges = {
-        "vae": make_case((1, 9, 7, 34), 34),
-        "highest": make_case((2, 4, 5, 6), 10, features=3, exact=True),
-        # Wider than a slice of channels, with a short last slice, and longer than a strip.
-        "slices": make_case((2, 5, 37, 70), 134, rate=0.5),
-        "many-tiles": make_case((3, 42, 41, 4), 6, rate=0.1),
-        "highest-dropout": make_case((3, 7, 9, 4), 22, rate=0.4, exact=True),
-        "highest-dropout-aligned": make_case((2, 30, 40, 4), 32, rate=0.4, exact=True),
-        "no-rows": make_case((2, 0, 4, 6), 6),
-        "even-kernel": make_case((2, 4, 4, 6), 4, side=2),
-        "one-pixel": make_case((2, 1, 1, 24), 24, features=5),
-        "no-samples": make_case((0, 4, 4, 6), 6, features=5),
-    }
-    layouts = {
-        "batch": Layout(block_with_dropout, make_block, "i,,i->i", shared_gradients=12, local=True),
-        "highest": Layout(
-            functools.partial(block_with_dropout, precision="highest"),
-            make_block,
-            "i,,i->i",
-            shared_gradients=12,
-            local=True,
-        ),
-    }
-    larges = {
-        "unet": make_case((2, 32, 32, 320), 640, features=1280, num_groups=32),
-        "dropout": make_case((16, 32, 32, 128), 128, num_groups=32, rate=0.1),
-    }
-
-
-def state_dict(data, kind="param", prefix=""):
-    return {prefix + k.split(":")[1]: v for k, v in data.items() if k.startswith(f"{kind}:")}
+from tests.support.processes import run_function
+from tests.support.sharding import mesh_of
 
 
 @pytest.mark.numerics
@@ -209,12 +39,6 @@ def test_recorded_vectors(path, precision, implementation):
     found, vjp = jax.vjp(op, x, params, data.get("temb"))
     check = functools.partial(assert_close, tolerance=2e-5)
     jax.tree.map(check, (found, *vjp(dy)), (y, dx, grads, data.get("grad_temb")))
-
-
-def stack_of_blocks(x, blocks):
-    for params in blocks:
-        x = resblock(x, params, epsilon=1e-6)
-    return jnp.square(x).sum()
 
 
 @pytest.mark.parametrize("last", [256, 128])
@@ -344,62 +168,6 @@ def test_a_time_projection_may_go_unused(rng):
     x = normal(rng, (1, 3, 3, len(params["norm1"]["scale"])))
     op = functools.partial(resblock, x, epsilon=1e-5, num_groups=2)
     assert_equal(op(params), op({k: v for k, v in params.items() if k != "time_emb_proj"}))
-
-
-class Tensor:
-    """Like a torch parameter, it converts only once it is detached and, in bfloat16, widened."""
-
-    def __init__(self, array, detached=False):
-        self.array, self.detached, self.dtype = array, detached, f"torch.{array.dtype}"
-
-    def detach(self):
-        return Tensor(self.array, True)
-
-    def cpu(self):
-        return self
-
-    def float(self):
-        return Tensor(self.array.astype(np.float32), self.detached)
-
-    def __array__(self, dtype=None, copy=None):
-        assert self.detached and self.array.dtype != jnp.bfloat16
-        return self.array
-
-
-@pytest.mark.parametrize("prefix", ["up.resnets.1", "up.resnets.1."])
-@pytest.mark.parametrize("name", ["float16", "bfloat16"])
-def test_loading_tensors_out_of_a_larger_model(prefix, name):
-    data = load(DATA / "resblock" / "unet.npz")
-    arrays = state_dict(data, prefix="up.resnets.1.") | state_dict(data, "grad", "up.resnets.10.")
-    found = resblock_params_from_torch(
-        {k: Tensor(v.astype(name)) for k, v in arrays.items()}, prefix
-    )
-    assert found["conv1"]["kernel"].dtype == name
-    assert_equal(
-        found["conv1"]["kernel"][2, 0], data["param:conv1.weight"][..., 2, 0].T.astype(name)
-    )
-    expected = jax.tree.map(lambda a: a.astype(name), resblock_params_from_torch(state_dict(data)))
-    jax.tree.map(assert_equal, found, expected)
-
-
-@pytest.mark.parametrize(
-    ("changes", "error", "message"),
-    [
-        ({"b.norm2.bias": None}, ValueError, "missing: b.norm2.bias$"),
-        ({"b.conv_shortcut.weight": None}, ValueError, "missing: b.conv_shortcut.weight$"),
-        ({"b.norm1.running_mean": 0.0}, ValueError, "left over: b.norm1.running_mean$"),
-        ({"b.gamma": 0.0}, ValueError, "left over: b.gamma$"),
-        ({"b.conv2.weight": np.ones((3, 3))}, ValueError, r"b.conv2.weight must .*got \(3, 3\)"),
-        ({"b.conv1.bias": np.ones(1)}, ValueError, r"b.conv1.bias must have shape .*got \(1,\)"),
-        ({"b.norm1.weight": np.ones(3)}, ValueError, r"beside b.norm1.weight \(3,\)"),
-        ({"b.conv1.weight": np.ones((4, 16, 0, 3))}, ValueError, "b.conv1.weight must not be"),
-        ({"b.norm1.weight": np.ones(3, int)}, TypeError, "b.norm1.weight must have dtype"),
-    ],
-)
-def test_a_bad_state_dict(changes, error, message):
-    entries = state_dict(load(DATA / "resblock" / "unet.npz"), prefix="b.") | changes
-    with pytest.raises(error, match=f"^resblock_params_from_torch: .*{message}"):
-        resblock_params_from_torch({k: v for k, v in entries.items() if v is not None}, "b")
 
 
 PARAMS = jax.tree.map(lambda leaf: np.ones(leaf.shape), param_shapes(4, 6, features=3))

@@ -4,26 +4,31 @@ import subprocess
 
 import pytest
 
+from tests.support import registry, sampling
 from tests.support.builds import BUILD
-from tests.support.helpers import NUMERICS, run_pytest, run_python, sanitizer_environment
-from tools.gpu.check import KERNELS_ONLY, OPS
+from tests.support.kernels import sanitizer_environment
+from tests.support.processes import run_pytest, run_python
 
 
 def sanitized():
     variables = {"JAX_OPS_SANITIZE": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    # The combinations that the sample leaves out would only repeat the same accesses.
+    if sampling.EXHAUSTIVE != "all":
+        variables["JAX_OPS_EXHAUSTIVE"] = "none"
     return variables | sanitizer_environment()
 
 
 def test_the_properties_and_the_builder():
-    files = "tests/test_properties.py", "tests/test_octree.py", "tests/test_ordered_sum.py"
-    run_pytest("-s", *files, "-k", "not as_parameter", **sanitized())
+    files = "tests/ops/test_properties.py", registry.SHARED_KERNELS_TESTS
+    builder = "tests/octree/test_octree.py", "tests/octree/test_random_trees.py"
+    run_pytest("-s", *files, *builder, "-k", "not as_parameter", **sanitized())
 
 
 def test_unusual_values_and_mismatched_buffers():
-    files = (f"tests/test_{op}.py" for op in (*OPS, "prroi_pyramid"))
     # The properties cover the contract's shapes and dtypes.
-    chosen = f"{KERNELS_ONLY} and (mismatched or not TestContract) and not recorded"
-    run_pytest("-s", *files, "-m", NUMERICS, "-k", chosen, **sanitized())
+    chosen = f"{registry.KERNELS_ONLY} and (mismatched or not contract) and not recorded"
+    files = registry.pytest_arguments(registry.NAMES)
+    run_pytest("-s", *files, "-m", registry.NUMERICS, "-k", chosen, **sanitized())
 
 
 SHORT = "np.lib.stride_tricks.as_strided(np.zeros(64, np.float32), (4096, 3), (12, 4))"
@@ -36,14 +41,15 @@ BUILDER = "backends.host.OctreeBuilder(x, np.zeros(len(x), np.int32), 3, 1, 1)"
 )
 def test_a_planted_fault_is_caught(points, report):
     program = f"""
-import conftest, numpy as np
+import numpy as np
+from tests import conftest
 conftest.pytest_configure()
 from jax_ops._core.ffi import backends
 print(backends.BACKENDS["cpu"].module.__name__, flush=True)
 x = {points}
 {BUILDER}
 """
-    result = run_python("-c", program, check=False, PYTHONPATH="tests", **sanitized())
+    result = run_python("-c", program, check=False, **sanitized())
     assert result.returncode and report in result.stderr and "_cpu_sanitized" in result.stdout
 
 

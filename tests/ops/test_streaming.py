@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_ops
-from tests.ops.test_group_norm import make_case
-from tests.support.helpers import assert_close, normal, value_and_vjp
+from tests.support.arrays import assert_close, normal, value_and_vjp
+from tests.support.ops.group_norm import make_case
 
 
 def large(row, dtype, seed=0):

@@ -5,7 +5,6 @@ import fcntl
 import functools
 import json
 import operator
-import os
 import re
 import shutil
 
@@ -20,7 +19,8 @@ from benchmarks.harness import device_clock, heap, measure, peers, results, turn
 from benchmarks.harness.workload import Contestant, Disagreement, Role, Workload, training_steps
 from benchmarks.ops import dropout, group_norm, lsq, models, octree_conv, odd_shapes, prroi
 from benchmarks.reporting import compare, report
-from tests.support.helpers import DATA, run_python
+from tests.support.data import DATA
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
@@ -57,7 +57,6 @@ def test_rivals_and_peers_agree_with_the_ops(name, dtype_name):
     assert len(found) + len(missing) > 1
     assert all(reason.startswith(("not installed", "its strided")) for reason in missing.values())
     if absent := [name for name, reason in missing.items() if reason.startswith("not installed")]:
-        assert not os.environ.get("JAX_OPS_REQUIRE_PEERS"), f"{absent} must be installed"
         pytest.skip(f"the rivals agree, but {', '.join(absent)} is not installed; see `make peers`")
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jax_ops import _self_check
-from tests.support.helpers import ROOT, run_python
+from tests.support.builds import ROOT
+from tests.support.processes import run_python
 
 
 def test_the_self_check_passes_from_any_folder(tmp_path):
@@ -28,7 +29,7 @@ def test_the_self_check_fails_on_a_mismatch(factor, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
 def test_the_docs_run_and_link(page):
     text = page.read_text()

@@ -1,9 +1,7 @@
 """Every public function and layer documents its arguments, and its examples run."""
 
-import ast
 import dataclasses
 import doctest
-import graphlib
 import importlib.metadata
 import inspect
 import re
@@ -16,7 +14,7 @@ from flax import linen, nnx
 import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
-from tests.support.helpers import ROOT
+from tests.support.builds import ROOT
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -63,20 +61,3 @@ def test_the_reference_lists_every_public_name():
 
 def test_the_version_is_the_packages():
     assert jax_ops.__version__ == importlib.metadata.version("jax_ops")
-
-
-def test_no_modules_import_each_other():
-    """Also not inside a function. A package's own file only gathers names, so it is left out."""
-    sources = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
-        for path in ROOT.glob("jax_ops/**/*.py")
-    }
-    imports = {}
-    for module, source in sources.items():
-        running = re.sub(r"if TYPE_CHECKING:\n.*\n", "", source)
-        named = set()
-        for node in ast.walk(ast.parse(running)):
-            if isinstance(node, ast.ImportFrom):
-                named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-        imports[module] = named & sources.keys()
-    graphlib.TopologicalSorter(imports).prepare()

@@ -11,7 +11,9 @@ import pytest
 
 from benchmarks import suites
 from jax_ops._core.ffi import cards
-from tests.support.helpers import ROOT, run_function
+from tests.support import registry
+from tests.support.builds import ROOT
+from tests.support.processes import run_function, run_python
 from tools.gpu import check
 from tools.gpu.job_runner import Job, Run, Stage
 
@@ -66,7 +68,7 @@ os.kill(os.getppid(), 9)
 """
     program = f"""
 import pathlib, sys, time
-from tools.job_runner import Job, Run, Stage
+from tools.gpu.job_runner import Job, Run, Stage
 out = pathlib.Path(sys.argv[1])
 stages = [Stage("a", [Job("b", [sys.executable, "-c", {job!r}])])]
 Run("", stages, out, out / "logs", out).execute(time.monotonic() + 60)
@@ -126,9 +128,12 @@ class Collection:
         parser, config = argparse.ArgumentParser(), self.session.config
         parser.add_argument("-m")
         parser.add_argument("-k")
+        parser.add_argument("--op", action="append")
         options, others = parser.parse_known_args(arguments)
         config.option.markexpr, config.option.keyword = options.m, options.k
-        items = [item for item in self.items if item.nodeid.partition("::")[0] in others]
+        config.option.op = options.op
+        paths = tuple(argument for argument in others if argument.startswith("tests/"))
+        items = [item for item in self.items if item.nodeid.startswith(paths)]
         config.hook.pytest_collection_modifyitems(session=self.session, config=config, items=items)
         return set(items)
 
@@ -137,13 +142,14 @@ class Collection:
 
 
 def check_selections():
-    names = *check.OPS, "ordered_sum", "prroi_pyramid", "refusal"
-    files, tests = [f"tests/test_{name}.py" for name in names], Collection()
+    files, tests = [*registry.kernels_tests(registry.NAMES), check.REFUSALS_TESTS], Collection()
     options = "--collect-only", "-qq", "--assert=plain", "-m", ""
     assert pytest.main([*files, *options], plugins=[tests]) == 0
+    # A GPU host need not have these.
+    assert not {"flax", "hypothesis", "torch"} & sys.modules.keys()
     huge, large, taken = tests.marked("huge"), tests.marked("large"), {}
     for name, make in check.STAGES.items():
-        commands = [job.command for job in make(HOST, check.OPS).jobs]
+        commands = [job.command for job in make(HOST, registry.NAMES).jobs]
         selections = [tests.taken_by(command) for command in commands if "pytest" in command]
         assert all(selections), name  # pytest fails when it has nothing to run.
         taken[name] = set().union(*selections)
@@ -153,7 +159,19 @@ def check_selections():
 
 
 def test_the_jobs_take_every_test_of_a_kernel_but_the_huge_ones():
-    run_function(check_selections, JAX_OPS_EXHAUSTIVE="1")
+    variables = {"JAX_OPS_EXHAUSTIVE": "all", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run_function(check_selections, **variables)
+
+
+def test_the_jobs_are_planned_before_anything_is_built():
+    program = """
+import sys
+from tools.gpu import check
+for make in check.STAGES.values():
+    make(check.Host("A card", "90", 80), check.registry.NAMES)
+assert not {"jax", "jax_ops", "pytest"} & sys.modules.keys()
+"""
+    run_python("-c", program)
 
 
 def test_the_build_fails_if_the_card_would_get_plain_jax(monkeypatch):
@@ -162,7 +180,7 @@ def test_the_build_fails_if_the_card_would_get_plain_jax(monkeypatch):
         exec(check.STAGES["build"](HOST, []).jobs[-1].command[-1])
 
 
-@pytest.mark.parametrize("op", check.OPS)
+@pytest.mark.parametrize("op", registry.NAMES)
 def test_there_is_a_benchmark_for_each_op(op):
     jobs = check.STAGES["benchmark"](HOST, [op]).jobs
     names = [entry.name for entry in suites.entries("gpu")]

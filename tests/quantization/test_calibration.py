@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from jax_ops.nnx import LSQ, calibrate, export_quantized, fold_batch_norm, quantize_model
-from tests.support.helpers import assert_close, assert_equal, f64, normal
+from tests.support.arrays import assert_close, assert_equal, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jax_ops
 from jax_ops.nnx import LSQ, ResBlock, calibrate, quantize_model, to_onnx
-from tests.support.helpers import assert_close, normal
+from tests.support.arrays import assert_close, normal
 
 pytest.importorskip("jax2onnx", reason="the extra onnx is not installed")
 import onnx

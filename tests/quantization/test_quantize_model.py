@@ -16,7 +16,7 @@ from jax_ops.nnx import (
     quantization_report,
     quantize_model,
 )
-from tests.support.helpers import assert_close, assert_equal, normal
+from tests.support.arrays import assert_close, assert_equal, normal
 from tests.support.sharding import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")

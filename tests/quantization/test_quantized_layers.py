@@ -12,7 +12,7 @@ from flax import nnx, traverse_util
 
 from jax_ops import linen
 from jax_ops.nnx import LSQ, QuantConv, QuantLinear, export_quantized, quantize_model
-from tests.support.helpers import assert_close, assert_equal, normal
+from tests.support.arrays import assert_close, assert_equal, normal
 from tests.support.sharding import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")

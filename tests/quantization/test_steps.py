@@ -11,7 +11,8 @@ from flax import nnx
 import jax_ops
 from jax_ops import linen
 from jax_ops.nnx import LSQ, calibrate, export_quantized, quantization_report, quantize_model
-from tests.support.helpers import assert_close, assert_equal, kernel_calls, normal, refused
+from tests.support.arrays import assert_close, assert_equal, normal, refused
+from tests.support.kernels import kernel_calls
 from tests.support.sharding import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")

@@ -1,7 +1,7 @@
 """Records quantised models that have really been trained, in each form that users store.
 
-`python tests/stored_training.py FOLDER`, run with a release's package, writes them with their
-outputs. tests/test_upgrade.py loads them.
+`python tests/stored/record_training.py FOLDER` writes them with their outputs, and test_upgrade.py
+loads them. It imports nothing from the tests, so that it runs with any release's package.
 """
 
 import inspect

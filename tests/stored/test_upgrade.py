@@ -13,7 +13,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax_ops import linen
 from jax_ops.nnx import LSQ, QuantLinear, calibrate, export_quantized, quantize_model, upgrade_state
 from tests.stored import record_training as recipes
-from tests.support.helpers import DATA, assert_close, assert_equal
+from tests.support.arrays import assert_close, assert_equal
+from tests.support.data import DATA
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
 

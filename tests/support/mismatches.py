@@ -4,9 +4,7 @@ import jax
 import numpy as np
 
 from jax_ops._core.ffi import custom_call
-from tests.support.helpers import (
-    kernel_calls,
-)
+from tests.support.kernels import kernel_calls
 
 
 def assert_mismatches_are_refused(function, arguments, free_axes, monkeypatch):

@@ -6,10 +6,8 @@ import itertools
 import numpy as np
 
 from jax_ops import octree
-from tests.octree.test_octree_conv import clouds, table_from_cells
-from tests.support.helpers import (
-    f64,
-)
+from tests.support.arrays import f64
+from tests.support.octrees import clouds, table_from_cells
 
 ODD_QUERIES = [[1, 1, 1, 0], [-1, -1, -1, 2], [1.01, 0, 0, 0], [0, -1e30, 0, 0], [0, 0, 0, 1]]
 ODD_QUERIES += [[0, 0, 0, -1], [0, 0, 0, 3], [0, 0, 0, 3e9], [np.nan, 0, 0, 0], [0, np.inf, 0, 0]]

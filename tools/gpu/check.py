@@ -15,6 +15,8 @@ import time
 import zipfile
 from collections.abc import Callable, Sequence
 
+from tests.support import registry
+from tests.support.registry import KERNELS_ONLY
 from tools.gpu.job_runner import Job, Run, Stage
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
@@ -22,15 +24,9 @@ BUILD = ROOT / "build" / "gpu"
 LOGS = BUILD / "logs"
 WHEELS = ROOT / ".gpu-wheels"  # `make gpu-wheels` fills it.
 SECONDS = 530  # Leaves time to stop and report within nine minutes.
-OPS = sorted(
-    path.stem.removeprefix("test_")
-    for path in ROOT.glob("tests/test_*.py")
-    if "(Contract):" in path.read_text()
-)
-# Test files of kernels that have no contract of their own, by the op that they go with.
-COMPANIONS = {"prroi": ["prroi_pyramid"], "sparse_conv": ["ordered_sum"]}
-# The twin never reaches a kernel, and compiling it would take most of the time.
-KERNELS_ONLY = "not xla and not on_the_twin"
+REFUSALS_TESTS = "tests/call_layer/test_refusal.py"
+# The start of the names of an op's workloads, where that is not its own without underscores.
+_WORKLOADS = {"octree_conv": "octree", "octree_toolkit": "octree", "sparse_conv": "octree"}
 # XLA would otherwise capture only longer programs in CUDA graphs.
 _EVERY_GRAPH = "--xla_gpu_graph_min_graph_size=1"
 _REFUSE_PLAIN_JAX = "import sys; from jax_ops._core.ffi import cards; sys.exit(cards.obstacle())"
@@ -59,15 +55,20 @@ class Host:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0))
+    if hasattr(os, "sched_getaffinity"):  # Only Linux tells which cores this process may use.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _pytest_on(tests: Sequence[str], markers: str = "not large", names: str = "") -> list[str]:
+    """A `-m` replaces the one in pyproject.toml, and no worker has the 14 GB of a huge test."""
+    options = "-v", "--tb=short", "-p", "no:cacheprovider", "-W", "default"
+    selection = "-m", f"({markers}) and not huge", "-k", names
+    return [sys.executable, "-m", "pytest", *options, *tests, *selection]
 
 
 def _pytest(op: str, markers: str = "not large", names: str = "") -> list[str]:
-    """A `-m` replaces the one in pyproject.toml, and no worker has the 14 GB of a huge test."""
-    options = "-v", "--tb=short", "-p", "no:cacheprovider", "-W", "default"
-    files = (f"tests/test_{name}.py" for name in (op, *COMPANIONS.get(op, ())))
-    selection = "-m", f"({markers}) and not huge", "-k", names
-    return [sys.executable, "-m", "pytest", *options, *files, *selection]
+    return _pytest_on(registry.pytest_arguments([op]), markers, names)
 
 
 def _build(host: Host, _: Sequence[str]) -> Stage:
@@ -100,14 +101,15 @@ def _values(host: Host, ops: Sequence[str]) -> Stage:
         for half, names in halves.items()
         for op in ops
     ]
+    jobs.append(host.job(registry.SHARED_KERNEL, _pytest_on([registry.SHARED_KERNELS_TESTS])))
     return Stage("values", jobs, host.workers(3), share=6)
 
 
 def _graphs(host: Host, ops: Sequence[str]) -> Stage:
     jobs = [host.job(op, _pytest(op, names="runs_again"), _EVERY_GRAPH) for op in ops]
     # An error must come out of a compiled program, whatever is captured around it.
-    jobs.append(host.job("refusal", _pytest("refusal")))
-    jobs.append(host.job("refusal-among-graphs", _pytest("refusal"), _EVERY_GRAPH))
+    jobs.append(host.job("refusal", _pytest_on([REFUSALS_TESTS])))
+    jobs.append(host.job("refusal-among-graphs", _pytest_on([REFUSALS_TESTS]), _EVERY_GRAPH))
     return Stage("graphs", jobs, host.workers(3), share=2)
 
 
@@ -121,8 +123,7 @@ def _benchmark(title: str, *roles: str) -> Callable[[Host, Sequence[str]], Stage
     command += [f"--against={role}" for role in roles]
 
     def stage(host: Host, ops: Sequence[str]) -> Stage:
-        # Workloads start with their op's name, and those of the octree serve all its ops.
-        names = {"octree" if "conv" in op or "octree" in op else op.replace("_", "") for op in ops}
+        names = {_WORKLOADS.get(op, op.replace("_", "")) for op in ops}
         jobs = [
             host.job(
                 f"{name}-{dtype}",
@@ -214,7 +215,7 @@ def _parser() -> argparse.ArgumentParser:
     choice = parser.add_mutually_exclusive_group().add_argument
     choice("--rest", action="store_true", help="the second call's stages, with results in OUT/rest")
     choice("--stages", nargs="+", choices=STAGES, help="only these; `build` always runs")
-    add("--ops", nargs="+", choices=OPS, default=OPS)
+    add("--ops", nargs="+", choices=registry.NAMES, default=registry.NAMES)
     add("--seconds", type=float, default=SECONDS, help=f"for all stages (default: {SECONDS})")
     add(
         "--rehearse", metavar="SM", help="without a GPU: build for this one, as 90, and use the CPU"

@@ -135,7 +135,7 @@ def block_sizes(dtype: str, channels: int) -> dict[str, tuple[int, int]]:
         ones, table = jnp.ones(channels), np.zeros((len(x), len(weight)), np.int32)
         x = jax_ops.sparse_conv(jax_ops.lsq(x, 1.0, qmin=-8, qmax=7), weight, table)
         norm = batch_norm_op.Options("auto", None, relu=True, has_residual=False)
-        x, _ = batch_norm_op.batch_norm(
+        x, _, _ = batch_norm_op.batch_norm(
             x, table[:, 0] == 0, ones, ones, None, None, 1e-5, options=norm
         )
         x = jax_ops.dropout(np.zeros(2, np.uint32), x, 0.1).reshape(1, 64, 64, channels)

@@ -38,5 +38,7 @@ rm -rf "$tree" && mkdir "$tree"
 cp -r jax_ops benchmarks tests tools pyproject.toml "$tree"
 cmake --install "$work/build" --prefix "$tree" >/dev/null
 cd "$tree"
-"$work/python" -m pytest -q tests/test_{dropout,lsq,octree,octree_conv,octree_toolkit,prroi,resblock}.py \
+own_tests=$(python -c 'from tests.support import registry as r; print(*r.own_tests(r.NAMES))')
+# shellcheck disable=SC2086  # It is a list of paths without spaces.
+"$work/python" -m pytest -q $own_tests tests/octree/test_octree.py \
   -k "(recorded or pinned) and not xla" "$@"

@@ -10,7 +10,8 @@ import tempfile
 import time
 import tomllib
 
-from tools.gpu.check import KERNELS_ONLY, OPS, ROOT
+from tests.support.builds import ROOT
+from tests.support.registry import CONTRACT, KERNELS_ONLY
 
 # Fails unless the installed copy is the one in use, has its types, and has CUDA as it should.
 _INSPECT = """
@@ -88,12 +89,6 @@ def build_sdist(folder: pathlib.Path) -> pathlib.Path:
     return next(folder.glob("*.tar.gz"))
 
 
-def _seed() -> str:
-    """The copied tests are outside the checkout, so they cannot find its commit themselves."""
-    program = "import sampling; print(sampling.SEED, end='')"
-    return subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "tests", text=True)
-
-
 def check_install(folder: pathlib.Path, python: str) -> None:
     """The sdist, without nvcc, and with the compiler that CXX names."""
     place = Place(folder / "install", python, nvcc=False)
@@ -125,24 +120,25 @@ def check_newest(folder: pathlib.Path, python: str) -> None:
     place.install_wheel(wheel)
     place.self_check()
     # Without the source package beside them, the tests can import only the installed one.
-    for name in ("tests", "tools", "benchmarks"):
+    for name in ("tests", "benchmarks"):
         shutil.copytree(ROOT / name, place.folder / name)
     shutil.copy(ROOT / "pyproject.toml", place.folder)
-    place.variables["JAX_OPS_SEED"] = _seed()
     place.install("pytest", "pytest-xdist", "flatbuffers", "hypothesis")
     pytest = "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal"
-    files = [f"tests/test_{name}.py" for name in (*OPS, "partitioner")]
-    chosen = "TestContract or (test_partitioner and (lsq or not random))"
-    if not os.environ.get("JAX_OPS_EXHAUSTIVE"):
-        # These try the kernels' own code, which is the same under every version of JAX.
-        # Half precision stays, since the call layer treats it in its own way.
+    chosen = "contract or test_refusal or (test_partitioner and (lsq or not random))"
+    if os.environ.get("JAX_OPS_EXHAUSTIVE") != "all":
+        # What a change to an op can break is the same under every version of JAX.
+        place.variables["JAX_OPS_EXHAUSTIVE"] = "none"
+        # So is the kernels' own code. Half precision stays, since the call layer treats it in its
+        # own way.
         of_the_kernels = "test_edges or mismatched or (test_every_dtype and not float16)"
         chosen = f"({chosen}) and {KERNELS_ONLY} and not ({of_the_kernels})"
-    place.python(*pytest, *files, "-k", chosen)
-    place.python(*pytest, "tests/test_refusal.py")
+    files = CONTRACT, "tests/call_layer/test_partitioner.py", "tests/call_layer/test_refusal.py"
+    # This wheel has no CUDA module.
+    place.python(*pytest, *files, "-k", chosen, "-m", "not large and not cuda_module")
 
     place.install(f"{wheel}[flax]", "optax", "orbax-checkpoint")  # It may need an earlier JAX.
-    place.python(*pytest, "tests/test_layers.py", "tests/test_steps.py")
+    place.python(*pytest, "tests/layers/test_layers.py", "tests/quantization/test_steps.py")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (oldest,) = (each for each in project["dependencies"] if each.startswith("jax>="))

@@ -11,10 +11,11 @@ from flax import nnx
 import jax_ops.linen
 from jax_ops import resblock, resblock_params_from_torch
 from jax_ops.nnx import ResBlock, load_torch_state, quantize_model
-from tests.ops import diffusers_blocks
-from tests.ops.diffusers_blocks import BLOCKS, KEY, SHARED, TIME_FEATURES
-from tests.ops.test_resblock import state_dict
-from tests.support.helpers import DATA, assert_close, assert_equal, load, peer
+from tests.layers import diffusers_blocks
+from tests.layers.diffusers_blocks import BLOCKS, KEY, SHARED, TIME_FEATURES
+from tests.support.arrays import assert_close, assert_equal
+from tests.support.data import DATA, load, state_dict
+from tests.support.outside import peer
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 close = functools.partial(assert_close, tolerance=2e-5)

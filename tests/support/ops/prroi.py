@@ -1,14 +1,19 @@
-"""Exact references for PrRoI pooling, on one map and on a pyramid, and the cases made of them."""
+"""PrRoI pooling, on one map and on a pyramid, with references in rational numbers."""
 
 import functools
 import math
 from fractions import Fraction
 
+import jax
 import numpy as np
 
 from jax_ops import prroi_pool, prroi_pool_pyramid
-from tests.support.contract import Case
-from tests.support.helpers import f64, normal, wide
+from tests.support.arrays import f64, normal, wide
+from tests.support.case import Case
+from tests.support.entry import Entry
+from tests.support.kernels import WIDE_LOAD, WIDE_STORE
+from tests.support.sharding import Layout
+from tests.support.stored_inputs import values
 
 KERNELS = "prroi_forward", "prroi_backward", "prroi_box_backward"
 
@@ -91,7 +96,17 @@ def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout=
         return {(x, -4), (rois, -1), *((buffer, axis) for buffer in (x, pooled) for axis in plane)}
 
     free_axes = dict(zip(KERNELS, (free(0, 1, 2), free(2, 0, 1), free(0, None, 2)), strict=True))
-    return Case(op, make, exact, (0, 1), KERNELS, int(form == "per-image"), free_axes=free_axes)
+    channels = layout.index("C") - (form == "single")
+    return Case(
+        op,
+        make,
+        exact,
+        (0, 1),
+        KERNELS,
+        int(form == "per-image"),
+        free_axes=free_axes,
+        symbolic=(channels,),
+    )
 
 
 PYRAMID_KERNELS = tuple(f"prroi_pyramid_{name}" for name in ("forward", "backward", "box_backward"))
@@ -149,3 +164,120 @@ def make_pyramid(form, shape, boxes, count=2, layout="NHWC", aligned=True):
     return Case(
         op, make, exact, moving, PYRAMID_KERNELS, int(form == "per-image"), free_axes=free_axes
     )
+
+
+PTX = [
+    (r"(Pool|Spread)I\w*Lb1E", 8, [WIDE_LOAD, WIDE_STORE]),
+    (r"DifferentiateRowsI\w*Lb1E", 4, [WIDE_LOAD]),
+]
+
+
+CASES = {
+    "indexed": make_case("indexed", (2, 6, 7, 11), 5, spatial_scale=0.5),
+    "per-image-nchw": make_case("per-image", (4, 5, 6, 3), 2, layout="NCHW"),
+    "pyramid": make_pyramid("per-image", (4, 8, 6, 3), 5),
+}
+EDGES = {
+    **{
+        f"{name}-{layout}": make_case(*arguments, layout=layout)
+        for layout in ("NHWC", "NCHW")
+        for name, arguments in {
+            "single": ("single", (1, 9, 8, 1), 3, (1, 1)),
+            "every-block": ("indexed", (2, 7, 19, 253), 26, (5, 4)),
+            "few-boxes": ("per-image", (2, 9, 8, 144), 2, (7, 7)),
+            "large-map": ("single", (1, 53, 47, 17), 40),
+            "no-boxes": ("indexed", (2, 4, 4, 3), 0),
+            "no-channels": ("per-image", (2, 4, 4, 0), 2),
+            "no-pixels": ("single", (1, 0, 4, 3), 2),
+        }.items()
+    },
+    "pyramid-nchw": make_pyramid("indexed", (2, 17, 24, 19), 30, 3, "NCHW", aligned=False),
+    "pyramid-of-four": make_pyramid("single", (1, 32, 24, 8), 30, 4),
+    "pyramid-with-an-empty-top": make_pyramid("single", (1, 3, 24, 2), 9, 3),
+    "pyramid-without-boxes": make_pyramid("indexed", (2, 4, 4, 3), 0),
+    "no-images": make_case("per-image", (0, 4, 4, 3), 2),
+    "one-pixel": make_case("single", (1, 1, 1, 5), 4),
+}
+LAYOUTS = {
+    "per-image": Layout(
+        make_case("per-image", (1, 5, 6, 4), 2).op,
+        lambda rng, i, _: make_case("per-image", (i, 5, 6, 4), 2).make(rng, np.float32),
+        "i,i->i",
+        shared_gradients=0,
+    ),
+    "pyramid": Layout(
+        make_pyramid("per-image", (1, 8, 6, 4), 3).op,
+        lambda rng, i, _: make_pyramid("per-image", (i, 8, 6, 4), 3).make(rng, np.float32),
+        "i,i,i->i",
+        shared_gradients=0,
+    ),
+}
+LARGES = {
+    "tracker": make_case("per-image", (30, 36, 36, 256), 16, (5, 5)),
+    "detector": make_case("indexed", (2, 50, 84, 256), 512, (7, 7), layout="NCHW"),
+    "pyramid": make_pyramid("indexed", (2, 50, 84, 256), 256, 4),
+}
+
+PLANS = {
+    "indexed": make_case("indexed", (2, 20, 24, 64), 90, (7, 7)),
+    "pyramid": make_pyramid("indexed", (2, 48, 40, 64), 40),
+}
+
+
+def random_case(draw):
+    return make_case(
+        form=draw.one_of("indexed", "per-image", "single"),
+        shape=(draw.size(3, 1), draw.size(14), draw.size(14), draw.size(90)),
+        boxes=draw.size(6),
+        output_size=(draw.size(5, 1), draw.size(5, 1)),
+        spatial_scale=draw.one_of(1.0, 0.0625, 0.3, 2.5),
+        layout=draw.one_of("NHWC", "NCHW"),
+    )
+
+
+def programs():
+    boxes = 3 * values(4, 2, 4) + np.float32([2, 2, 6, 6])
+    return {
+        "prroi_pool": (
+            lambda x, boxes: prroi_pool(x, boxes, (2, 3), 0.5),
+            values(4, 5, 6, 3),
+            boxes,
+        ),
+        "prroi_pool_indexed": (
+            lambda x, boxes: prroi_pool(x, boxes, 2, layout="NCHW"),
+            values(4, 3, 5, 6),
+            np.column_stack([np.float32([3, 0, 1, 0]), boxes[:, 0]]),
+        ),
+        "prroi_pool_pyramid": (
+            lambda fine, coarse, boxes: prroi_pool_pyramid(
+                [fine, coarse], boxes, 2, (0.5, 0.25), finest_scale=2, aligned=True
+            ),
+            values(4, 5, 6, 3),
+            values(4, 3, 3, 3, seed=2),
+            boxes,
+        ),
+    }
+
+
+def long_sums(rng):
+    """The gradient of a map that many sets of boxes share."""
+    sets = np.abs(normal(rng, (256, 2, 4))) + np.float32([0, 0, 4, 4])
+
+    def pool(x):
+        return jax.vmap(lambda boxes: prroi_pool(x, boxes, 2))(sets)
+
+    return {"boxes": (pool, normal(rng, (8, 8, 8)))}
+
+
+ENTRY = Entry(
+    sources=["jax_ops/_ops/prroi", "csrc/prroi"],
+    cases=CASES,
+    edges=EDGES,
+    layouts=LAYOUTS,
+    larges=LARGES,
+    plans=PLANS,
+    random={"shapes": random_case},
+    ptx=PTX,
+    programs=programs,
+    long_sums=long_sums,
+)

@@ -1,13 +1,13 @@
 """Runs diffusers' `ResnetBlock2D` with its options, in float64.
 
-`python tests/diffusers_blocks.py` writes the recordings in tests/data/resblock_options/.
+`python -m tests.layers.diffusers_blocks` writes the recordings in tests/data/resblock_options/.
 """
 
 import numpy as np
 
 from benchmarks.harness import peers
 from jax_ops import dropout_mask
-from tests.support.helpers import DATA
+from tests.support.data import DATA
 
 KEY = np.uint32([5, 6])
 # By name, the widths and the keywords of our layers.
