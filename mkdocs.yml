@@ -24,19 +24,22 @@ plugins:
         python:
           paths: [.]
           options:
+            # A page names a package, and shows everything in its `__all__`.
             heading_level: 2
-            show_root_heading: true
+            show_root_toc_entry: false
             show_root_full_path: false
             show_source: false
             show_bases: false
             separate_signature: true
+            merge_init_into_class: true
+            inherited_members: [__call__]
             docstring_section_style: list
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             filters: ["!^_", "^__call__$", "!^tree_(un)?flatten$"]
 
 nav:
   - Home: index.md
-  - Basics: [ops.md, transformations.md, flax.md, quantization.md, onnx.md, porting.md, examples.md, lidar.md]
+  - Basics: [installing.md, ops.md, transformations.md, flax.md, quantization.md, onnx.md, porting.md, examples.md, lidar.md]
   - Ops: [prroi.md, lsq.md, dropout.md, group_norm.md, octree.md, octree_networks.md]
   - Reference: [reference/ops.md, reference/octree.md, reference/nnx.md, reference/linen.md]
   - Project: [benchmarks.md, gpu.md, cuda_kernels.md, architecture.md, building.md]
