@@ -23,6 +23,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def pytest_configure():
     """JAX_OPS_SANITIZE swaps in the sanitizers' builds, and JAX_OPS_EMULATE names an emulator."""
     if os.environ.get("JAX_OPS_SANITIZE"):
+        assert "jax_ops" not in sys.modules, "a conftest.py imported it, with the usual modules"
         os.environ["JAX_OPS_CPU_ISA"] = "baseline"
         sys.modules["jax_ops._host"] = import_built("_host_sanitized")
         sys.modules["jax_ops._cpu_baseline"] = import_built("_cpu_sanitized")

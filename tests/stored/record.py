@@ -12,8 +12,6 @@ import jax
 import numpy as np
 
 import jax_ops
-import jax_ops.linen
-import jax_ops.nnx
 from jax_ops._core.refusal import refuse_if
 from tests.stored.checkpoints import linen_layers, nnx_layers, record_linen, record_nnx
 from tests.support import registry

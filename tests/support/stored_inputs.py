@@ -4,8 +4,6 @@ import jax
 import numpy as np
 
 import jax_ops
-import jax_ops.linen
-import jax_ops.nnx
 from jax_ops import octree
 
 CLOUDS = [np.sin(np.arange(3.0 * count) ** 2).reshape(count, 3) ** 3 for count in (14, 6)]
