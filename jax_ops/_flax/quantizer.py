@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,24 +40,6 @@ OLD_CHECKPOINT = (
 _check = Checks("LSQ")
 
 
-class LsqConfig(Protocol):
-    """What an NNX or a Linen `LSQ` holds."""
-
-    bits: int
-    signed: bool
-    axis: int | None
-    block_size: int | None
-    init_method: Init
-    learn_zero_point: bool
-    example_rank: int | None
-    axis_name: Hashable | None
-    convention: Convention
-    implementation: Implementation
-
-    @property
-    def _is_of_kernel(self) -> bool: ...
-
-
 @dataclasses.dataclass(frozen=True)
 class Use:
     """What one call may do about a step that is not set."""
@@ -69,6 +51,8 @@ class Use:
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer:
+    """The settings of an NNX or a Linen `LSQ`, and all that it computes from them."""
+
     bits: int
     signed: bool
     axis: int | None
@@ -83,7 +67,7 @@ class Quantizer:
     is_of_kernel: bool
 
     @classmethod
-    def of(cls, layer: LsqConfig) -> "Quantizer":
+    def of(cls, layer: Any) -> "Quantizer":
         names = (field.name for field in dataclasses.fields(cls) if field.name != "is_of_kernel")
         settings = {name: getattr(layer, name) for name in names}
         return cls(**settings, is_of_kernel=layer._is_of_kernel)

@@ -5,12 +5,12 @@ from typing import Any, Protocol
 import jax
 from jax.typing import ArrayLike
 
-import jax_ops
 from jax_ops._core.checks import Checks
 from jax_ops._flax.common import NormConfig, Shapes, norm_shapes, promote
 from jax_ops._ops.dropout.op import parse_rate
 from jax_ops._ops.group_norm.op import parse_groups
-from jax_ops._ops.resblock.op import TimeEmbeddingNorm, parse_scale_shift
+from jax_ops._ops.resblock.block import Hooks
+from jax_ops._ops.resblock.op import TimeEmbeddingNorm, parse_scale_shift, with_hooks
 
 
 class Config(NormConfig, Protocol):
@@ -57,11 +57,17 @@ def shapes(layer: Config, in_features: int, temb_features: int | None) -> dict[s
 
 
 def apply(
-    layer: Config, x: ArrayLike, params: Any, temb: ArrayLike | None, key: jax.Array | None
+    layer: Config,
+    x: ArrayLike,
+    params: Any,
+    temb: ArrayLike | None,
+    key: jax.Array | None,
+    hooks: Hooks | None = None,
 ) -> jax.Array:
     """Without a key, nothing is dropped."""
     x, params = promote(layer, x, params)
-    return jax_ops.resblock(
+    return with_hooks(
+        hooks or {},
         x,
         params,
         temb,

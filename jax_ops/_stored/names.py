@@ -15,8 +15,9 @@ from typing import Any
 MOVED = {
     "jax_ops": {
         "jax_ops._dropout": "jax_ops",
+        "jax_ops._ffi": "jax_ops",
+        "jax_ops._ffi.backends": "jax_ops",
         "jax_ops._group_norm": "jax_ops",
-        "jax_ops._layers.common": "jax_ops._flax.common",
         "jax_ops._lsq": "jax_ops",
         "jax_ops._lsq_grid": "jax_ops",
         "jax_ops._prroi": "jax_ops",
@@ -28,6 +29,7 @@ MOVED = {
         "jax_ops.octree._batches": "jax_ops.octree",
         "jax_ops.octree._build": "jax_ops.octree",
         "jax_ops.octree._build_in_jit": "jax_ops.octree",
+        "jax_ops.octree._capacity": "jax_ops.octree",
         "jax_ops.octree._conv": "jax_ops.octree",
         "jax_ops.octree._drop_path": "jax_ops.octree",
         "jax_ops.octree._grow": "jax_ops.octree",
@@ -42,6 +44,7 @@ MOVED = {
     "jax_ops.nnx": {
         "jax_ops.nnx._attention": "jax_ops.nnx",
         "jax_ops.nnx._layers": "jax_ops.nnx",
+        "jax_ops.nnx._model_quantization": "jax_ops.nnx",
         "jax_ops.nnx._octree": "jax_ops.nnx",
         "jax_ops.nnx._octree_blocks": "jax_ops.nnx",
         "jax_ops.nnx._octree_blocks:BasicBlock": "jax_ops.nnx:OctreeResBlock2",
@@ -57,6 +60,7 @@ MOVED = {
         "jax_ops.nnx._onnx": "jax_ops.nnx",
         "jax_ops.nnx._parameters": "jax_ops.nnx._layers.parameters",
         "jax_ops.nnx._prroi": "jax_ops.nnx",
+        "jax_ops.nnx._quantization.kinds:UnfusedResBlock": "jax_ops.nnx:ResBlock",
         "jax_ops.nnx._quantized": "jax_ops.nnx",
     },
     "jax_ops.linen": {

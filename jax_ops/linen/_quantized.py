@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._core.checks import Implementation
-from jax_ops._flax import common, quantized, quantizer
-from jax_ops._flax.quantized import BlockSize, KernelAxes
+from jax_ops._core.checks import Checks, Implementation
+from jax_ops._flax import common, quantizer
+from jax_ops._flax.rule import BlockSize, KernelAxes, Rule
 from jax_ops._ops.lsq.grid import Init
 from jax_ops._ops.lsq.op import Convention
+from jax_ops._stored import layers as stored_layers
 
 _REMEDY = (
     'Linen has no `calibrate`: apply the model to one batch with mutable=["batch_stats"] first, '
@@ -38,6 +39,9 @@ class _FirstSteps(nn.Module, kw_only=True):  # type: ignore[call-arg]
             set_fields(self, *args, **fields)
 
         cls.__init__ = construct  # type: ignore[method-assign]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(stored_layers.LATER_OPTIONS["Quantized"] | state)
 
 
 class LSQ(_FirstSteps):
@@ -134,14 +138,14 @@ class _Quantized(_FirstSteps, kw_only=True):  # type: ignore[call-arg]
             return value
         shape = jnp.shape(value)
         axes = KernelAxes(len(shape), is_convolution=len(shape) > 2)
-        options = quantized.for_weights(self, shape, axes)
+        options = Rule.of(self).for_weights(Checks(type(self).__qualname__), shape, axes)
         return _KernelLSQ(**options, name="weight_quantizer")(value)
 
     @nn.nowrap
     def _quantize_input(self, inputs: jax.Array, example_rank: int) -> jax.Array:
         if self.input_bits is None:
             return inputs
-        return LSQ(**quantized.for_inputs(self, example_rank), name="input_quantizer")(inputs)
+        return LSQ(**Rule.of(self).for_inputs(example_rank), name="input_quantizer")(inputs)
 
 
 class QuantDense(_Quantized, nn.Dense):

@@ -243,9 +243,12 @@ def _plain_mask(key: jax.Array, rate: jax.Array, options: _Options) -> jax.Array
 
 
 def _apply(x: jax.Array, keep: jax.Array, rate: jax.Array, upscale: bool) -> jax.Array:
-    # A rate of NaN keeps everything, and scales it by NaN.
-    keep = jnp.where((rate > 0) & (rate <= 1), keep & (rate < 1), True)
-    factor = jnp.where(rate < 1, 1 / (1 - rate) if upscale else 1, rate)
+    """Three rates overrule the mask: 0 and NaN keep every element, and 1 keeps none."""
+    keep = (keep | (rate == 0) | jnp.isnan(rate)) & (rate != 1)
+    factor = 1 / (1 - rate) if upscale else jnp.ones_like(rate)
+    # At 1, an infinite factor would turn the zero gradient into NaN. A rate of NaN must show.
+    factor = jnp.where(rate == 1, 1, factor)
+    factor = jnp.where(jnp.isnan(rate), jnp.nan, factor)
     return jnp.where(keep, x.astype(rate.dtype) * factor, 0).astype(x.dtype)
 
 

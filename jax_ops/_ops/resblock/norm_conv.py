@@ -47,10 +47,10 @@ def plain(
     options: Options,
 ) -> jax.Array:
     activated = group_norm_op.dropped(group_norm_op.plain(x, *norm, options), dropping)
-    return _add(image_conv.twin(activated, kernel, options.precision), addends)
+    return add(image_conv.twin(activated, kernel, options.precision), addends)
 
 
-def _add(y: jax.Array, addends: Addends | None) -> jax.Array:
+def add(y: jax.Array, addends: Addends | None) -> jax.Array:
     if addends is None:
         return y
     offset, residual = addends
@@ -73,7 +73,7 @@ def _forward(
 
     def in_steps() -> Sequence[jax.Array]:
         activated, statistics = group_norm_op.run_forward(x, *norm, dropping, options)
-        return _add(image_conv.forward(activated, kernel, options.precision), addends), statistics
+        return add(image_conv.forward(activated, kernel, options.precision), addends), statistics
 
     y, statistics = _choose(fused, in_steps, x, kernel, options)
     saved = group_norm_op.Saved.of(x, *norm, statistics, dropping)
@@ -111,12 +111,21 @@ def _choose(
     kernel: jax.Array,
     options: Options,
 ) -> Any:
-    suits_winograd = kernel.shape[:2] == (3, 3) and x.dtype.itemsize <= 4
-    # The emulator stands in for the CPU with the CUDA kernels, which have no such target.
-    has_kernel = _fused_forward.name in backends.BACKENDS["cpu"].module.handlers
-    if suits_winograd and has_kernel and allows_fast_products(options.precision):
-        return jax.lax.platform_dependent(cpu=fused, default=in_steps)
-    return in_steps()
+    """`fused` on a CPU that can use it, and `in_steps` elsewhere."""
+    if not _suits_the_fused_kernels(x, kernel, options):
+        return in_steps()
+    # The platform is known only when the program is lowered, so both are traced.
+    return jax.lax.platform_dependent(cpu=fused, default=in_steps)
+
+
+def _suits_the_fused_kernels(x: jax.Array, kernel: jax.Array, options: Options) -> bool:
+    """They use Winograd's algorithm, for 3x3 kernels, and round more than a direct sum does."""
+    if kernel.shape[:2] != (3, 3):
+        return False
+    if x.dtype == jnp.float64 or not allows_fast_products(options.precision):
+        return False
+    # When the tests emulate CUDA, the CPU's back end holds the CUDA kernels, which lack these.
+    return _fused_forward.name in backends.BACKENDS["cpu"].module.handlers
 
 
 def _as_operand(kernel: jax.Array, images: jax.Array) -> jax.Array:
@@ -149,7 +158,7 @@ def _forward_twin(
         group_norm_op.flatten(x), scale, bias, shift, options
     )
     activated = group_norm_op.dropped(activated.reshape(x.shape), dropping)
-    return _add(image_conv.twin(activated, kernel[0], options.precision), addends), statistics
+    return add(image_conv.twin(activated, kernel[0], options.precision), addends), statistics
 
 
 def _backward_twin(x: jax.Array, *rest: Any) -> tuple[jax.Array, ...]:

@@ -9,9 +9,11 @@ from jax_ops._core.checks import Checks, Implementation
 from jax_ops._flax import common
 from jax_ops._flax.common import Initializer, PromoteDtype
 from jax_ops._ops.group_norm.op import parse_groups
+from jax_ops._stored import layers as stored_layers
 from jax_ops.nnx._layers.parameters import Metadata, add_parameters, read_parameters
 
 
+@stored_layers.with_later_options
 class GroupNormSiLU(nnx.Module):
     """`silu(group_norm(x + shift) * scale + bias)`: `jax_ops.group_norm_silu` as a layer.
 
@@ -37,8 +39,6 @@ class GroupNormSiLU(nnx.Module):
         >>> jax_ops.nnx.GroupNormSiLU(64)(jnp.ones((2, 8, 8, 64))).shape
         (2, 8, 8, 64)
     """
-
-    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from jax_ops._flax.common import PromoteDtype
 from jax_ops._flax.quantizer import Quantizer, Use, Variables
 from jax_ops._ops.lsq.grid import Init, Sharing
 from jax_ops._ops.lsq.op import Convention
-from jax_ops._stored import checkpoints
+from jax_ops._stored import layers as stored_layers
 from jax_ops.nnx._layers.parameters import Metadata, read_parameters
 
 _REMEDY = "Run `calibrate(model, batches)` first, or train after `model.train()`."
@@ -31,6 +31,7 @@ class Label:
     subject: str = dataclasses.field(compare=False)
 
 
+@stored_layers.with_later_options
 class LSQ(nnx.Module):
     """Quantises to `bits` with a learned step: `jax_ops.lsq` with its parameters.
 
@@ -71,11 +72,6 @@ class LSQ(nnx.Module):
     fitted: nnx.BatchStat[jax.Array]
     trained_error: nnx.BatchStat[jax.Array]  # Only that of a quantised layer's kernel has it.
     _label = Label("an LSQ")
-
-    # For a layer that was pickled without these.
-    promote_dtype: PromoteDtype | None = None
-    block_size: int | None = None
-    init_method: Init = "lsq"
 
     def __init__(
         self,
@@ -168,10 +164,7 @@ class LSQ(nnx.Module):
         old_scale = state.get("scale")
         super().__setstate__({name: value for name, value in state.items() if name != "scale"})
         if old_scale is not None:
-            for name, new in checkpoints.upgrade_variables(
-                self.initial_scale, old_scale, ""
-            ).items():
-                setattr(self, name, new)
+            stored_layers.upgrade_lsq(self, old_scale)
 
     def _take_kernel(self) -> None:
         """Every element of the new statistic holds one number. It is shaped as the others are."""

@@ -14,12 +14,14 @@ from jax_ops._flax import common
 from jax_ops._flax import octree as shared
 from jax_ops._flax.common import Initializer, PromoteDtype
 from jax_ops._ops.group_norm.op import parse_groups
+from jax_ops._stored import layers as stored_layers
 from jax_ops.nnx._layers.parameters import Metadata, add_parameters, read_parameters
 from jax_ops.octree import Octree
 from jax_ops.octree._tree.tables import parse_kernel
 from jax_ops.octree._tree.tree import parse_octree
 
 
+@stored_layers.with_later_options
 class _Convolution(nnx.Module):
     kernel: nnx.Param[jax.Array]
     bias: nnx.Param[jax.Array] | None
@@ -27,7 +29,6 @@ class _Convolution(nnx.Module):
     _torch_names: ClassVar = {"kernel": "weights"}
     _torch_axes: ClassVar = {"kernel": (0, 1, 2)}
 
-    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
     _has_spconv_weights = False  # `load_torch_state` sets it.
 
     def __init__(
@@ -196,6 +197,7 @@ class OctreeDeconv(_Convolution):
     _transposed = True
 
 
+@stored_layers.with_later_options
 class OctreeBatchNorm(nnx.Module):
     """Flax's `BatchNorm` over the rows where `mask` is True. The others are ignored, and get 0.
 
@@ -222,10 +224,6 @@ class OctreeBatchNorm(nnx.Module):
         scale_metadata: Keywords for the `nnx.Param` of `scale`, such as its sharding.
         bias_metadata: Keywords for the `nnx.Param` of `bias`.
     """
-
-    # For a layer that was pickled without these.
-    promote_dtype: PromoteDtype | None = None
-    implementation: Implementation = "auto"
 
     def __init__(
         self,
@@ -291,6 +289,7 @@ class OctreeBatchNorm(nnx.Module):
             self.use_running_average = use_running_average
 
 
+@stored_layers.with_later_options
 class OctreeGroupNorm(nnx.Module):
     """Normalises each group of adjacent channels over the real rows of each cloud.
 
@@ -315,8 +314,6 @@ class OctreeGroupNorm(nnx.Module):
 
     _torch_names: ClassVar = {"scale": "weights"}
     _torch_axes: ClassVar = {"scale": (None, 0), "bias": (None, 0)}
-
-    promote_dtype: PromoteDtype | None = None  # For a layer that was pickled without one.
 
     def __init__(
         self,

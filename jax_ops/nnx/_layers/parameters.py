@@ -1,6 +1,6 @@
 """Creating and reading parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -61,3 +61,8 @@ class Parameters(nnx.Module):
 
     def read(self) -> dict[str, jax.Array]:
         return read_parameters(self)
+
+    @property
+    def input_hook(self) -> Callable[[jax.Array], jax.Array] | None:
+        """What the block first does to this layer's input. With any such hook, it runs unfused."""
+        return None

@@ -9,8 +9,10 @@ from jax.typing import ArrayLike
 from jax_ops._core.checks import Checks, Implementation
 from jax_ops._flax import prroi
 from jax_ops._ops.prroi.op import Layout, parse_scales
+from jax_ops._stored import layers as stored_layers
 
 
+@stored_layers.with_later_options
 class PrRoIPool(nnx.Module):
     """Averages a feature map exactly over the bins of each box: `jax_ops.prroi_pool` as a layer.
 
@@ -25,8 +27,6 @@ class PrRoIPool(nnx.Module):
         >>> jax_ops.nnx.PrRoIPool(7)(jnp.ones((32, 32, 8)), jnp.array([[2, 4, 20, 17.5]])).shape
         (1, 7, 7, 8)
     """
-
-    aligned = False  # For a layer that was pickled without it.
 
     def __init__(
         self,

@@ -5,26 +5,25 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from jax_ops._core.checks import Implementation
-from jax_ops._flax import quantized
-from jax_ops._flax.quantized import BlockSize, KernelAxes
+from jax_ops._core.checks import Checks, Implementation
 from jax_ops._flax.quantizer import fit_kernel
+from jax_ops._flax.rule import BlockSize, KernelAxes, Rule
 from jax_ops._ops.lsq.grid import Init
 from jax_ops._ops.lsq.op import Convention
-from jax_ops._stored import checkpoints
+from jax_ops._stored import layers as stored_layers
 from jax_ops.nnx._layers.lsq import LSQ, Label
 
 
+@stored_layers.with_later_options
 class Quantized(nnx.Module):
     """What the quantised layers add to the float ones, which come after it among their bases."""
 
     _weights_name: ClassVar[str] = "kernel"
-    # For a layer that was pickled without these.
-    block_size: BlockSize = None
-    init_method: Init = "lsq"
+    # It has every field of its `Rule` as an attribute, as Flax's layers have their arguments.
+    weight_bits: int
+    input_bits: int | None
 
     def __init__(
         self,
@@ -40,39 +39,29 @@ class Quantized(nnx.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._quantize(
-            weight_bits,
-            input_bits,
-            per_channel,
-            block_size,
-            init,
-            axis_name,
-            convention,
-            implementation,
+        rule = Rule(
+            weight_bits=weight_bits,
+            input_bits=input_bits,
+            per_channel=per_channel,
+            block_size=block_size,
+            init_method=init,
+            axis_name=axis_name,
+            convention=convention,
+            implementation=implementation,
         )
+        self._add_quantizers(rule)
 
-    def _quantize(
-        self,
-        weight_bits: int,
-        input_bits: int | None,
-        per_channel: bool,
-        block_size: BlockSize,
-        init: Init,
-        axis_name: Hashable | None,
-        convention: Convention,
-        implementation: Implementation,
-    ) -> None:
-        self.weight_bits, self.input_bits, self.per_channel = weight_bits, input_bits, per_channel
-        self.block_size, self.init_method = block_size, init
-        self.axis_name, self.convention, self.implementation = axis_name, convention, implementation
+    def _add_quantizers(self, rule: Rule) -> None:
+        for name, value in vars(rule).items():
+            setattr(self, name, value)
         shape = self._weights.shape[len(self._stacked_axes) :]
-        options = quantized.for_weights(self, shape, self._axes)
+        options = rule.for_weights(Checks(type(self).__qualname__), shape, self._axes)
         if options["axis"] is not None:
             options["num_features"] = shape if options["block_size"] else shape[options["axis"]]
         self.weight_quantizer = LSQ(**options)
         self.weight_quantizer._take_kernel()
         self.input_quantizer: LSQ | None = nnx.data(
-            None if input_bits is None else LSQ(**quantized.for_inputs(self, self._example_rank))
+            None if rule.input_bits is None else LSQ(**rule.for_inputs(self._example_rank))
         )
         self._label_quantizers()
 
@@ -86,19 +75,11 @@ class Quantized(nnx.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if not self.weight_quantizer._is_of_kernel:  # It was pickled in format 1.
-            self._upgrade_kernels_steps()
+            lsq, rank = self.weight_quantizer, self._axes.rank
+            stored_layers.upgrade_kernels_lsq(
+                lsq, own_step=lambda: fit_kernel(self._weights[...], lsq._quantizer, rank)["scale"]
+            )
             self._label_quantizers()
-
-    def _upgrade_kernels_steps(self) -> None:
-        lsq = self.weight_quantizer
-        is_set, learned = lsq.fitted[...] > 0, lsq.log_scale[...]
-        if (~is_set & (learned != 0)).any():
-            # It was trained in evaluation, where its parameter was added to the kernel's own step.
-            own = fit_kernel(self._weights[...], lsq._quantizer, self._axes.rank)["scale"]
-            first = jnp.where(is_set, lsq.initial_scale[...], own)
-            for name, value in checkpoints.upgrade_variables(first, learned, "").items():
-                getattr(lsq, name).set_value(value)
-        lsq.trained_error = checkpoints.unknown_error(lsq.fitted, lsq.log_scale)
 
     @property
     def _axes(self) -> KernelAxes:

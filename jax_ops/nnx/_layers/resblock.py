@@ -1,7 +1,5 @@
 """The residual block as a layer."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,10 +10,12 @@ from jax_ops._flax import common, resblock
 from jax_ops._flax.common import Initializer, PromoteDtype
 from jax_ops._ops.dropout.op import parse_rate
 from jax_ops._ops.resblock.op import TimeEmbeddingNorm
+from jax_ops._stored import layers as stored_layers
 from jax_ops.nnx._layers.dropout import Dropout
 from jax_ops.nnx._layers.parameters import Metadata, Parameters, add_parameters
 
 
+@stored_layers.with_later_options
 class ResBlock(nnx.Module):
     """diffusers' `ResnetBlock2D`: `jax_ops.resblock` with its `params`.
 
@@ -60,11 +60,6 @@ class ResBlock(nnx.Module):
         >>> block(jnp.ones((2, 4, 4, 32)), jnp.ones((2, 8))).shape
         (2, 4, 4, 64)
     """
-
-    # For a layer that was pickled without these.
-    promote_dtype: PromoteDtype | None = None
-    time_embedding_norm: TimeEmbeddingNorm = "default"
-    output_scale_factor: float = 1.0
 
     def __init__(
         self,
@@ -149,12 +144,8 @@ class ResBlock(nnx.Module):
             `(N, H, W, out_features)`.
         """
         drops = self.dropout_rate > 0 and not self.dropout._is_deterministic(deterministic)
-        params = {
-            name: layer.read()
-            for name, layer in vars(self).items()
-            if isinstance(layer, Parameters)
-        }
-        return self._apply(x, params, temb, self.dropout._next_key(rngs) if drops else None)
-
-    def _apply(self, x: ArrayLike, params: Any, temb: ArrayLike | None, key: Any) -> jax.Array:
-        return resblock.apply(self, x, params, temb, key)
+        key = self.dropout._next_key(rngs) if drops else None
+        layers = {name: own for name, own in vars(self).items() if isinstance(own, Parameters)}
+        params = {name: layer.read() for name, layer in layers.items()}
+        hooks = {name: hook for name, own in layers.items() if (hook := own.input_hook) is not None}
+        return resblock.apply(self, x, params, temb, key, hooks)

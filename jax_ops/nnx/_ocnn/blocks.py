@@ -9,23 +9,24 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_ops._core.checks import Checks
+from jax_ops._stored import layers as stored_layers
 from jax_ops.nnx._layers.octree import OctreeConv
 from jax_ops.nnx._ocnn.ends import pool
 from jax_ops.nnx._ocnn.normed import OctreeConvBn, OctreeConvGn, OctreeLinearBn, OctreeLinearGn
-from jax_ops.nnx._ocnn.parts import Options, Parts, counted_rows
+from jax_ops.nnx._ocnn.parts import Options, check_options, counted_rows
 from jax_ops.octree import Octree
 from jax_ops.octree._ops.features import parse_features
 
 
+@stored_layers.with_later_options
 class _Block(nnx.Module):
-    stride = 1  # For a block that was pickled without one.
+    """What the blocks share: the checks of their arguments, and the pooling of stride 2."""
 
-    def _inner_width(self, last: int, stride: int, bottleneck: int, options: Options) -> int:
+    def __init__(self, out_features: int, stride: int, bottleneck: int, options: Options) -> None:
         check = Checks(type(self).__name__)
-        Parts.of(self, options)
+        check_options(self, options)
         self.stride = check.integer("stride", stride, 1, 2)
-        last = check.integer("out_features", last, 1)
-        return last // check.integer("bottleneck", bottleneck, 1, last)
+        check.integer("bottleneck", bottleneck, 1, check.integer("out_features", out_features, 1))
 
     def __call__(self, x: ArrayLike, octree: Octree, depth: int) -> jax.Array:
         """Applies the block.
@@ -38,14 +39,16 @@ class _Block(nnx.Module):
         Returns:
             `(rows, out_features)` at `depth`, or with stride 2 at `depth - 1`.
         """
-        like, check = self._convolution, Checks(type(self).__name__)
-        x, _ = parse_features(check, x, octree, depth, like.nonempty, 1 - self.stride)
+        check, nonempty = Checks(type(self).__name__), self._convolution.nonempty
+        change_of_depth = -1 if self.stride == 2 else 0
+        x, _ = parse_features(check, x, octree, depth, nonempty, change_of_depth)
         if self.stride == 2:
-            x = pool(like, jnp.asarray(x), octree, depth)
-        return self._run(jnp.asarray(x), octree, depth + 1 - self.stride)
+            x = pool(self._convolution, jnp.asarray(x), octree, depth)
+        return self._run(jnp.asarray(x), octree, depth + change_of_depth)
 
     @property
     def _convolution(self) -> OctreeConv:
+        """One of its convolutions, whose `nonempty` and `implementation` are the whole block's."""
         raise NotImplementedError
 
     def _run(self, x: jax.Array, octree: Octree, depth: int) -> jax.Array:
@@ -80,7 +83,8 @@ class OctreeResBlock(_Block):
         bottleneck: int = 4,
         **options: Unpack[Options],
     ) -> None:
-        inner = self._inner_width(out_features, stride, bottleneck, options)
+        super().__init__(out_features, stride, bottleneck, options)
+        inner = out_features // bottleneck
         self.narrow = OctreeLinearBn(in_features, inner, **options)
         self.conv = OctreeConvBn(inner, inner, **options)
         self.widen = OctreeLinearBn(inner, out_features, **options)
@@ -127,7 +131,8 @@ class OctreeResBlock2(_TwoConvolutions):
         bottleneck: int = 1,
         **options: Unpack[Options],
     ) -> None:
-        inner = self._inner_width(out_features, stride, bottleneck, options)
+        super().__init__(out_features, stride, bottleneck, options)
+        inner = out_features // bottleneck
         self.first = OctreeConvBn(in_features, inner, **options)
         self.second = OctreeConvBn(inner, out_features, **options)
         self.shortcut = _shortcut(OctreeLinearBn, in_features, out_features, **options)
@@ -161,7 +166,8 @@ class OctreeResBlockGn(_TwoConvolutions):
         num_groups: int = 32,
         **options: Unpack[Options],
     ) -> None:
-        inner = self._inner_width(out_features, stride, bottleneck, options)
+        super().__init__(out_features, stride, bottleneck, options)
+        inner = out_features // bottleneck
         self.first = OctreeConvGn(in_features, inner, num_groups, **options)
         self.second = OctreeConvGn(inner, out_features, num_groups, **options)
         self.shortcut = _shortcut(OctreeLinearGn, in_features, out_features, num_groups, **options)

@@ -32,6 +32,18 @@ class Options(TypedDict, total=False):
     rngs: Required[nnx.Rngs]
 
 
+def check_options(owner: nnx.Module, options: Options) -> None:
+    """An error names the class of `owner`, which is the one that the user has called."""
+    check = Checks(type(owner).__name__)
+    if unknown := options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        check.refuse("options", f"be among {known}", ", ".join(sorted(unknown)), TypeError)
+    if "rngs" not in options:
+        check.refuse("rngs", "be given", None, TypeError)
+    if "epsilon" in options:
+        check.positive("epsilon", options["epsilon"])
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Parts:
     """Makes single layers with those options."""
@@ -49,15 +61,8 @@ class Parts:
 
     @classmethod
     def of(cls, owner: nnx.Module, options: Options) -> "Parts":
-        check = Checks(type(owner).__name__)
-        if unknown := options.keys() - Options.__annotations__.keys():
-            known = ", ".join(Options.__annotations__)
-            check.refuse("options", f"be among {known}", ", ".join(sorted(unknown)), TypeError)
-        if "rngs" not in options:
-            check.refuse("rngs", "be given", None, TypeError)
-        parts = cls(**options)
-        check.positive("epsilon", parts.epsilon)
-        return parts
+        check_options(owner, options)
+        return cls(**options)
 
     def conv(self, first: int, last: int, size: Any, stride: int, transposed: bool) -> Any:
         return (OctreeDeconv if transposed else OctreeConv)(

@@ -1,5 +1,6 @@
 """Gives a float model's layers their quantisers."""
 
+import dataclasses
 import fnmatch
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -9,17 +10,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_ops._core.checks import Checks, Implementation
-from jax_ops._flax.quantized import BlockSize
+from jax_ops._flax.rule import BlockSize, Rule
 from jax_ops._ops.lsq.grid import Init
 from jax_ops.nnx._layers.lsq import LSQ, Label
-from jax_ops.nnx._layers.quantized import Quantized
-from jax_ops.nnx._layers.resblock import ResBlock
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.kinds import (
     FORMS,
     Kind,
     QuantBlockLayer,
-    UnfusedResBlock,
     Weights,
     count,
     weights_of,
@@ -30,6 +28,17 @@ Pattern = str | Sequence[str | int] | nnx.Module
 
 # A tied embedding gives the logits, and four bits there more than double a perplexity.
 _LEAST_BITS_OF_EMBEDDINGS = 8
+_FLOAT_SHARE_TO_WARN_OF = 0.1
+# By each keyword that `overrides` takes, its field in a `Rule`.
+_FIELDS = {
+    "weight_bits": "weight_bits",
+    "input_bits": "input_bits",
+    "per_channel": "per_channel",
+    "block_size": "block_size",
+    "init": "init_method",
+    "axis_name": "axis_name",
+    "implementation": "implementation",
+}
 _check = Checks("quantize_model")
 
 
@@ -91,37 +100,42 @@ def quantize_model(
         _check.refuse(
             "model", f"have {layers} that is not skipped", _describe(candidates) or "none"
         )
-    keywords = {
-        "weight_bits": weight_bits,
-        "input_bits": input_bits,
-        "per_channel": per_channel,
-        "block_size": block_size,
-        "init": init,
-        "axis_name": axis_name,
-        "implementation": implementation,
-    }
-    by_path = _defaults(copy, chosen, keywords)
-    _apply_overrides(model, by_path, overrides)
+    common_rule = Rule(
+        weight_bits=weight_bits,
+        input_bits=input_bits,
+        per_channel=per_channel,
+        block_size=block_size,
+        init_method=init,
+        axis_name=axis_name,
+        implementation=implementation,
+    )
+    rules = _default_rules(copy, chosen, common_rule)
+    _apply_overrides(model, rules, overrides)
     deterministic = _mode_of(model)
-    for path, own in by_path.items():
-        _convert(path, chosen[path].layer, own, deterministic)
-    for path, lsq in paths.modules(copy, LSQ).items():
+    for path, rule in rules.items():
+        _convert(path, chosen[path].layer, rule, deterministic)
+    _label_users_quantizers(copy)
+    _check_spectral_norms(copy)
+    _warn_of_float_weights([own for own in candidates if own.kind is None], weights)
+    return copy
+
+
+def _label_users_quantizers(model: nnx.Module) -> None:
+    """So that errors name the path of an `LSQ` that the user has placed."""
+    for path, lsq in paths.modules(model, LSQ).items():
         if lsq._label is LSQ._label and path:
             lsq._label = Label(f"the layer {path!r}")
-    _check_spectral_norms(copy)
-    for path, block in paths.modules(copy, ResBlock).items():
-        _unfuse_if_needed(path, block)
 
-    # Whoever names the kinds has asked for the other kinds to stay as they are.
-    unasked = [own for own in candidates if own.kind is None]
-    if 10 * count(unasked) > count(weights):
+
+def _warn_of_float_weights(unknown: list[Weights], all_weights: list[Weights]) -> None:
+    """`unknown` are those that no kind covers, and that the user has not skipped."""
+    share = count(unknown) / max(count(all_weights), 1)
+    if share > _FLOAT_SHARE_TO_WARN_OF:
         warnings.warn(
-            f"quantize_model: {count(unasked) / count(weights):.0%} of the weights stay in "
-            f"floating point: {_describe(unasked)}. Round them with an `LSQ` of your own, or "
-            "list them in `skip`.",
-            stacklevel=2,
+            f"quantize_model: {share:.0%} of the weights stay in floating point: "
+            f"{_describe(unknown)}. Round them with an `LSQ` of your own, or list them in `skip`.",
+            stacklevel=3,
         )
-    return copy
 
 
 def _parse_kinds(kinds: Any) -> Sequence[Kind]:
@@ -149,26 +163,29 @@ def _describe(weights: list[Weights]) -> str:
     return " and ".join(parts)
 
 
-def _defaults(
-    model: nnx.Module, chosen: Mapping[str, Weights], keywords: dict[str, Any]
-) -> dict[str, dict[str, Any]]:
-    """The keywords of each chosen layer, before any overrides."""
+def _default_rules(
+    model: nnx.Module, chosen: Mapping[str, Weights], common_rule: Rule
+) -> dict[str, Rule]:
+    """The rule of each chosen layer, before any overrides."""
     embeddings = {id(own.variable) for own in weights_of(model) if own.kind == "embed"}
     normalised = {
         id(layer)
         for wrapper in paths.modules(model, nnx.SpectralNorm).values()
         for layer in paths.modules(wrapper).values()
     }
-    by_path = {path: dict(keywords) for path in chosen}
+    rules = {}
     for path, own in chosen.items():
+        rule = common_rule
         if id(own.variable) in embeddings:
-            bits = _check.integer("weight_bits", keywords["weight_bits"], 2)
-            by_path[path]["weight_bits"] = max(bits, _LEAST_BITS_OF_EMBEDDINGS)
+            bits = max(
+                _check.integer("weight_bits", rule.weight_bits, 2), _LEAST_BITS_OF_EMBEDDINGS
+            )
             # A language model's last state has a few huge features, which no one step can serve.
-            by_path[path]["input_bits"] = None
-        if id(own.layer) in normalised and keywords["block_size"] == "auto":
-            by_path[path]["block_size"] = None
-    return by_path
+            rule = dataclasses.replace(rule, weight_bits=bits, input_bits=None)
+        if id(own.layer) in normalised and rule.block_size == "auto":
+            rule = dataclasses.replace(rule, block_size=None)
+        rules[path] = rule
+    return rules
 
 
 def _check_spectral_norms(model: nnx.Module) -> None:
@@ -191,24 +208,24 @@ def _mode_of(model: nnx.Module) -> bool | None:
     return all(flags) if flags else None
 
 
-def _apply_overrides(model: nnx.Module, by_path: dict[str, dict[str, Any]], overrides: Any) -> None:
-    keywords = next(iter(by_path.values()))
+def _apply_overrides(model: nnx.Module, rules: dict[str, Rule], overrides: Any) -> None:
     if overrides is not None and not isinstance(overrides, Mapping):
         _check.refuse("overrides", "be a mapping", type(overrides).__name__, TypeError)
     for pattern, changes in (overrides or {}).items():
         name = f"overrides[{pattern!r}]"
-        if not isinstance(changes, Mapping) or not changes.keys() <= keywords.keys():
-            _check.refuse(name, f"be a dict with keys among {list(keywords)}", repr(changes))
-        matches = paths.select(_check, "overrides", model, pattern) & by_path.keys()
+        if not isinstance(changes, Mapping) or not changes.keys() <= _FIELDS.keys():
+            _check.refuse(name, f"be a dict with keys among {list(_FIELDS)}", repr(changes))
+        matches = paths.select(_check, "overrides", model, pattern) & rules.keys()
         if not matches:
             _check.refuse(
                 name, "match a layer that is quantised", "only skipped ones or other kinds"
             )
+        fields = {_FIELDS[keyword]: value for keyword, value in changes.items()}
         for path in matches:
-            by_path[path].update(changes)
+            rules[path] = dataclasses.replace(rules[path], **fields)
 
 
-def _convert(path: str, layer: Any, keywords: dict[str, Any], deterministic: bool | None) -> None:
+def _convert(path: str, layer: Any, rule: Rule, deterministic: bool | None) -> None:
     if type(layer) not in FORMS:
         plain = next(base.__name__ for base in FORMS if isinstance(layer, base))
         expected = f"be in skip, since it is not a plain {plain}"
@@ -216,18 +233,9 @@ def _convert(path: str, layer: Any, keywords: dict[str, Any], deterministic: boo
     paths.change_class(layer, FORMS[type(layer)].quantized)
     if isinstance(layer, QuantBlockLayer):
         layer.taps = () if path.endswith("time_emb_proj") else layer._weights.shape[-4:-2]
-    layer._quantize(**keywords, convention="lsq")
+    layer._add_quantizers(rule)
     layer._label_quantizers(path)
     for quantizer in filter(None, (layer.weight_quantizer, layer.input_quantizer)):
         quantizer.deterministic = deterministic
         for _, variable in nnx.to_flat_state(nnx.state(quantizer)):
             variable.set_value(jnp.zeros(layer._stacked_axes + variable.shape, variable.dtype))
-
-
-def _unfuse_if_needed(path: str, block: ResBlock) -> None:
-    if all(own.input_quantizer is None for own in paths.modules(block, Quantized).values()):
-        return
-    if type(block) not in (ResBlock, UnfusedResBlock):
-        expected = "be in skip or have no input_bits, since it is not a plain ResBlock"
-        _check.refuse(repr(path), expected, type(block).__name__, TypeError)
-    paths.change_class(block, UnfusedResBlock)

@@ -6,20 +6,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike
 
-import jax_ops
-from jax_ops._core.checks import Checks, wide_dtype
-from jax_ops._flax import common, resblock
-from jax_ops._flax.quantized import KernelAxes
-from jax_ops._ops.group_norm import op as group_norm_op
-from jax_ops._ops.resblock import image_conv
-from jax_ops._ops.resblock.op import modulate
+from jax_ops._core.checks import Checks
+from jax_ops._flax.rule import KernelAxes
 from jax_ops.nnx._layers.lsq import LSQ
 from jax_ops.nnx._layers.octree import OctreeConv, OctreeDeconv
 from jax_ops.nnx._layers.parameters import Parameters, read_parameters
 from jax_ops.nnx._layers.quantized import QuantConv, Quantized, QuantLinear
-from jax_ops.nnx._layers.resblock import ResBlock
 from jax_ops.nnx._quantization.paths import modules
 from jax_ops.octree import Octree
 from jax_ops.octree._ops.features import parse_features
@@ -125,55 +118,9 @@ class QuantBlockLayer(Quantized, Parameters):
     def read(self) -> dict[str, jax.Array]:
         return read_parameters(self._stand_in())
 
-
-class UnfusedResBlock(ResBlock):
-    """Rounding the convolutions' inputs needs them in memory, which the fused block avoids."""
-
-    def _apply(self, x: ArrayLike, params: Any, temb: ArrayLike | None, key: Any) -> jax.Array:
-        self._check_call(x, params, temb, key)
-        x, params = common.promote(self, x, params)
-        options = group_norm_op.Options(self.implementation, self.num_groups, self.epsilon)
-
-        def linear(name: str, x: jax.Array) -> jax.Array:
-            if isinstance(layer := getattr(self, name), QuantBlockLayer):
-                x = layer._quantize_input(x)
-            kernel, bias = params[name]["kernel"], params[name].get("bias")
-            # In the wide dtype, the parameters' gradients are not rounded to that of x.
-            wide = wide_dtype(x.dtype)
-            if kernel.ndim == 2:
-                y = jnp.dot(x.astype(wide), kernel.astype(wide), precision=self.precision)
-            else:
-                y = image_conv.twin(x, kernel, self.precision).astype(wide)
-            if bias is not None:
-                y += jnp.expand_dims(bias.astype(wide), range(y.ndim - 1))
-            # The time's gradient is a sum over the pixels, so it stays wide too.
-            return y if kernel.ndim == 2 else y.astype(x.dtype)
-
-        first, second = (
-            (params[name]["scale"], params[name]["bias"]) for name in ("norm1", "norm2")
-        )
-        time: Any = (
-            None if temb is None else linear("time_emb_proj", jax.nn.silu(jnp.asarray(temb)))
-        )
-        if self.time_embedding_norm == "scale_shift":
-            second, time = (
-                modulate(second[0][None], second[1][None], time.astype(second[0].dtype)),
-                None,
-            )
-        hidden = linear("conv1", group_norm_op.unchecked(x, *first, None, options))
-        hidden = group_norm_op.unchecked(hidden, *second, time, options)
-        if key is not None:
-            hidden = jax_ops.dropout(
-                key, hidden, self.dropout_rate, implementation=self.implementation
-            )
-        y = linear("conv2", hidden) + (
-            linear("conv_shortcut", x) if "conv_shortcut" in params else x
-        )
-        return y if self.output_scale_factor == 1 else y / self.output_scale_factor
-
-    def _check_call(self, *arguments: Any) -> None:
-        """Refuses what the fused block would."""
-        jax.eval_shape(lambda: resblock.apply(self, *arguments))
+    @property
+    def input_hook(self) -> LSQ | None:
+        return self.input_quantizer
 
 
 class Form(NamedTuple):

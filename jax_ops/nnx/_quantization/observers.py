@@ -6,6 +6,7 @@ The records are on the host, so that a call within any transformation can add to
 import dataclasses
 import functools
 import threading
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -97,11 +98,7 @@ Record = InputRecord | KernelRecord
 
 
 class _InputObserver(LSQ):
-    """Stands in for an `LSQ`, and lets its input pass.
-
-    `rows` numbers its steps in the record. It is a variable, so a layer that `nnx.scan` takes from
-    a stack knows which one it is.
-    """
+    """Stands in for an `LSQ`: it sends a summary of its input to the host, and rounds nothing."""
 
     record: InputRecord
     rows: nnx.BatchStat[jax.Array]
@@ -147,18 +144,28 @@ def attach(model: nnx.Module, method: Method | None) -> tuple[nnx.Module, dict[s
     records: dict[str, Record] = {}
     for path, lsq in paths.modules(copy, LSQ).items():
         own = dataclasses.replace(lsq._quantizer, init_method=method or lsq.init_method)
-        like = lsq._stored["fitted"]
-        lsq.rows = _statistic_like(lsq.fitted)
-        assign(lsq.rows, np.arange(like.size, dtype=np.int32).reshape(like.shape))
-        if (layer := layer_paths.get(id(lsq))) is not None:
+        _number_steps(lsq)
+        if id(lsq) in layer_paths:
+            layer = layer_paths[id(lsq)]
             paths.change_class(lsq, _KernelObserver)
             lsq.original = _statistic_like(layers[layer]._weights)
             records[path] = KernelRecord(own, as_used[layer])
         else:
             paths.change_class(lsq, _InputObserver)
-            records[path] = InputRecord(own, like.size)
+            records[path] = InputRecord(own, lsq.rows.size)
         lsq.record = records[path]
     return copy, records
+
+
+def _number_steps(lsq: Any) -> None:
+    """Adds `rows`, which gives each step its row in the record.
+
+    Under `nnx.scan`, one traced call serves a whole stack of layers. But the scan slices `rows` as
+    it does every variable, so each turn still tells the record whose values it brings.
+    """
+    steps = lsq._stored["fitted"]
+    lsq.rows = _statistic_like(lsq.fitted)
+    assign(lsq.rows, np.arange(steps.size, dtype=np.int32).reshape(steps.shape))
 
 
 def _statistic_like(variable: nnx.Variable[jax.Array]) -> nnx.BatchStat[jax.Array]:

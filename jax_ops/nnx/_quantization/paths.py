@@ -24,7 +24,11 @@ def modules(model: nnx.Module, kind: Any = nnx.Module) -> dict[str, Any]:
 
 
 def change_class(module: nnx.Module, new_class: type) -> None:
-    """In place, so that a layer which is used twice stays one layer."""
+    """Turns a module into one of another class, with the same attributes.
+
+    A new module would have to be put into each of its parents, and a tied layer has several.
+    """
+    # NNX's own `__setattr__` would record `__class__` as one more attribute of the module.
     object.__setattr__(module, "__class__", new_class)
 
 
@@ -33,23 +37,27 @@ def select(
 ) -> set[str]:
     """The paths of the modules that a path, a glob or a module names, and of all within them."""
     known = modules(model)
-    paths = {id(module): path for path, module in known.items()}
-    if isinstance(pattern, nnx.Module):
-        matches = [pattern]
-    elif isinstance(pattern, tuple | list):
-        matches = [_follow(model, pattern)]
-    else:
-        matches = [_follow(model, str(pattern).split("."))]
-        every = _every_path(model, (), ())
-        matches += [
-            node for path, node in every if path and fnmatch.fnmatchcase(path, str(pattern))
-        ]
-    matches = [match for match in matches if id(match) in paths]
+    path_by_id = {id(module): path for path, module in known.items()}
+    matches = [node for node in _nodes_named_by(model, pattern) if id(node) in path_by_id]
     if must_match and not matches:
         examples = ", ".join(repr(path) for path in list(known)[:12] if path)
         got = type(pattern).__name__ if isinstance(pattern, nnx.Module) else repr(pattern)
         check.refuse(name, f"name submodules of the model, such as {examples}", got)
-    return {paths[id(inner)] for match in matches for inner in modules(match).values()}
+    return {path_by_id[id(inner)] for match in matches for inner in modules(match).values()}
+
+
+def _nodes_named_by(model: nnx.Module, pattern: Any) -> list[Any]:
+    """They need not be modules of the model, or modules at all."""
+    if isinstance(pattern, nnx.Module):
+        return [pattern]
+    if isinstance(pattern, tuple | list):
+        return [_follow(model, pattern)]
+    # A string is tried as a plain path too, since a key may contain a glob's special characters.
+    nodes = [_follow(model, str(pattern).split("."))]
+    for path, node in _every_path(model, (), ()):
+        if path and fnmatch.fnmatchcase(path, str(pattern)):
+            nodes.append(node)
+    return nodes
 
 
 def _follow(node: Any, names: Any) -> Any:

@@ -1,14 +1,13 @@
-"""What a pickle or an exported program holds of an octree, and how it is read."""
+"""Reads and checks the state in an octree's pickle."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.checks import Checks
+from jax_ops._stored.octrees import with_unsplit_nodes
 from jax_ops.octree._tree.capacity import MAX_BATCH_SIZE, all_rows, parse_depths
 from jax_ops.octree._tree.levels import Leaves, Level
 
@@ -82,26 +81,7 @@ def _parse_state(check: Checks, state: Any) -> dict[str, Any]:
         limits = np.column_stack([rows, rows if fields["_growing"] else nonempty])
         if ((counts < 0) | (counts > limits)).any():
             check.refuse("counts", f"be from 0 to the rows, {limits.tolist()}", counts.tolist())
-    return fields if "growing" in state else _with_unsplit_nodes(fields)
-
-
-def _with_unsplit_nodes(fields: dict[str, Any]) -> dict[str, Any]:
-    """A pickle without "growing" calls only those unsplit nodes non-empty that have such a row.
-
-    They are known by having no children, so those of the finest depth stay as they are.
-    """
-    if not isinstance(fields["_counts"], np.ndarray | jax.Array):
-        return fields
-    counts, levels = np.array(fields["_counts"]), list(fields["_levels"])
-    unsplit = (counts[..., :-1, 1] > 0) & (counts[..., 1:, 0] == 0)
-    if not unsplit.any():
-        return fields
-    for depth, level in enumerate(levels[:-1]):
-        is_new = unsplit[..., depth, None] & (np.asarray(level.cells)[..., 3] >= 0)
-        children = np.where(is_new, np.arange(is_new.shape[-1], dtype=np.int32), level.children)
-        levels[depth] = level._replace(children=children)
-        counts[..., depth, 1] = (children >= 0).sum(-1)
-    return fields | {"_counts": counts, "_levels": tuple(levels), "_growing": True}
+    return fields if "growing" in state else with_unsplit_nodes(fields)
 
 
 def _check_keys(check: Checks, name: str, value: Any, keys: Sequence[str]) -> None:
@@ -117,29 +97,3 @@ def _check_array(check: Checks, name: str, value: Any, dtype: Any, *extents: int
     if not jnp.issubdtype(value.dtype, dtype):
         check.refuse(name, f"have a dtype that is {dtype.__name__}", value.dtype)
     check.shape(name, value, *extents)
-
-
-class _Unstated:
-    """A static field that an exported program did not store. It matches any value, and reads 0."""
-
-    def __eq__(self, other: object) -> bool:
-        return True
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __int__(self) -> int:
-        return 0
-
-    def __bool__(self) -> bool:
-        return False
-
-
-def write_static_fields(fields: Sequence[Any]) -> bytes:
-    return json.dumps([field for field in fields if not isinstance(field, _Unstated)]).encode()
-
-
-def read_static_fields(stored: bytes) -> tuple[Any, ...]:
-    """The five static fields of an `Octree`, of which older programs hold the first three."""
-    fields = json.loads(stored)
-    return (*fields, *[_Unstated()] * (5 - len(fields)))

@@ -11,11 +11,12 @@ from jax_ops._core.checks import AnyArray, Checks
 from jax_ops._core.refusal import refuse_if
 from jax_ops._core.row_moves import gather, module_of
 from jax_ops._core.unpromised import Tracer
+from jax_ops._stored.octrees import read_static_fields, write_static_fields
 from jax_ops.octree._tree import joining, tables
 from jax_ops.octree._tree.capacity import Capacity, CapacityError, parse_batch_size
 from jax_ops.octree._tree.levels import Arrays, Leaves, Level
 from jax_ops.octree._tree.points import refuse_tracer
-from jax_ops.octree._tree.state import read_state, read_static_fields, write_static_fields
+from jax_ops.octree._tree.state import read_state
 
 _BATCH_BIT = 48
 Guarded = TypeVar("Guarded")

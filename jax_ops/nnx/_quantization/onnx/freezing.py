@@ -13,10 +13,8 @@ from jax_ops._flax import quantizer
 from jax_ops.nnx._layers.lsq import LSQ
 from jax_ops.nnx._layers.parameters import read_parameters
 from jax_ops.nnx._layers.quantized import Quantized
-from jax_ops.nnx._layers.resblock import ResBlock
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.export import export_layer
-from jax_ops.nnx._quantization.kinds import UnfusedResBlock
 from jax_ops.nnx._quantization.onnx import plugins
 from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
 
@@ -101,11 +99,6 @@ class _FrozenSpectralNorm(_FrozenWrapper):
         return self.layer_instance(x)
 
 
-class _BlockForOnnx(UnfusedResBlock):
-    def _check_call(self, *arguments: Any) -> None:
-        """The model itself has been called with these shapes."""
-
-
 def frozen(model: nnx.Module) -> nnx.Module:
     """A copy for jax2onnx to trace, whose grids and integer weights are constants."""
     copy = nnx.clone(with_kernels_as_used(model))
@@ -115,8 +108,6 @@ def frozen(model: nnx.Module) -> nnx.Module:
         if not isinstance(lsq, _Unset):
             _freeze(lsq, _FrozenGrid, *lsq._quantizer.grid(lsq._initial, read_parameters(lsq)))
     replacements: dict[type, type] = {
-        ResBlock: _BlockForOnnx,
-        UnfusedResBlock: _BlockForOnnx,
         nnx.WeightNorm: _FrozenWrapper,
         nnx.SpectralNorm: _FrozenSpectralNorm,
     }

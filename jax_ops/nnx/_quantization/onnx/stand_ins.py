@@ -5,6 +5,7 @@ is traced, and becomes elementary operators.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from flax import nnx
 from jax2onnx.plugins._patching import AssignSpec, apply_patches
 
 from jax_ops._ops.dropout import op as dropout_op
-from jax_ops._ops.resblock import image_conv
+from jax_ops._ops.resblock import block, image_conv, norm_conv
 from jax_ops.nnx._quantization.onnx import pooling
 
 _jaxs_resize = jax.image.resize
@@ -99,6 +100,8 @@ def in_place() -> Iterator[None]:
         AssignSpec(jax.image, "resize", _resize),
         AssignSpec(dropout_op, "_downscale", _downscale),
         AssignSpec(image_conv, "twin", _convolve),
+        AssignSpec(block, "fused", functools.partial(block.unfused, hooks={})),
+        AssignSpec(norm_conv, "computed_once", lambda y: y),
     ]
     with apply_patches(specs):
         yield
