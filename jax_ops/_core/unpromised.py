@@ -14,7 +14,7 @@ import numpy as np
 try:
     from jax._src.xla_bridge import register_plugin_callbacks
     from jax.core import ShapedArray, Tracer
-    from jax.extend.core import Primitive
+    from jax.extend.core import Primitive, subjaxprs
     from jax.extend.mlir import ir as _ir
     from jax.extend.mlir.dialects import stablehlo as _stablehlo
     from jax.interpreters import ad, batching, mlir
@@ -26,7 +26,17 @@ except ImportError as error:
         f"{error}. Upgrade jax_ops, or install an earlier jax."
     ) from error
 
-__all__ = ["Primitive", "ShapedArray", "Tracer", "ad", "batching", "ir", "mlir", "stablehlo"]
+__all__ = [
+    "Primitive",
+    "ShapedArray",
+    "Tracer",
+    "ad",
+    "batching",
+    "ir",
+    "mlir",
+    "stablehlo",
+    "subjaxprs",
+]
 
 # JAX fills these two modules in as it runs, so type checkers find them empty.
 ir: Any = _ir

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_ops._core.checks import Checks, wide_dtype
-from jax_ops._core.unpromised import Tracer
+from jax_ops._core.unpromised import Tracer, subjaxprs
 from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.paths import Model
@@ -137,7 +136,7 @@ def _links(jaxpr: Any) -> Iterator[tuple[_Tag | None, _Tag | None]]:
     for equation in jaxpr.eqns:
         yield from ((makers.get(id(value)), _tag_of(equation)) for value in equation.invars)
     yield from ((makers.get(id(value)), None) for value in jaxpr.outvars)
-    for inner in jax.extend.core.subjaxprs(jaxpr):
+    for inner in subjaxprs(jaxpr):
         yield from _links(inner)
 
 
