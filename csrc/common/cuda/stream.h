@@ -39,13 +39,15 @@ class Stream {
   BlockSize largest_block() const { return largest_block_; }
 
   // Uninitialised device memory for the rest of the call. The sizes asked for must depend on shapes
-  // and attributes alone.
+  // and attributes alone. A stored program holds the total that its own version asked for.
   template <typename T>
   T* Scratch(int64_t count) {
     const int64_t start = used_;
     used_ += RoundUp(count * sizeof(T), 128);
     if (is_rehearsal()) return nullptr;
-    Require(used_ <= capacity_, "the scratch result is too small");
+    Require(used_ <= capacity_,
+            "the program has less scratch memory than this version of jax_ops needs. Export the "
+            "program again, or clear JAX's compilation cache if it came from there");
     return reinterpret_cast<T*>(scratch_ + start);
   }
 
