@@ -11,6 +11,7 @@ import socket
 
 import jax
 import numpy as np
+import pytest
 
 import jax_ops
 import jax_ops.nnx
@@ -18,6 +19,8 @@ from tests.support import registry
 from tests.support.arrays import assert_close
 from tests.support.kernels import kernel_calls
 from tests.support.processes import run_function, run_python
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def train(mesh=None):

@@ -21,6 +21,8 @@ from tests.support import registry
 from tests.support.ops.resblock import param_shapes
 from tests.support.processes import run_function
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 FLAT = 16  # Bytes for each call. The smallest block of the heap has 32.
 
 

@@ -3,12 +3,15 @@
 import pickle
 
 import numpy as np
+import pytest
 
 import jax_ops.linen
 import jax_ops.nnx
 from jax_ops import prroi_pool
 from tests.support.arrays import assert_close, assert_equal
 from tests.support.ops.prroi import levels_of, make_case, make_pyramid, pyramid_reference
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def test_the_layers_pass_their_options_on(rng):

@@ -12,6 +12,8 @@ from tests.support.arrays import assert_close, assert_equal, normal
 from tests.support.data import load, recorded, state_dict
 from tests.support.outside import peer
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def block_for(data, **options):
     last, first = data["param:conv1.weight"].shape[:2]

@@ -47,6 +47,7 @@ def test_a_nan_passes_the_relu(implementation):
 
 
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("name", CASES)
 def test_forward_mode_on_the_kernel(name, x64, rng):
     case = CASES[name]
@@ -63,6 +64,7 @@ def test_forward_mode_on_the_kernel(name, x64, rng):
 
 
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("kind", ["vmap", "Auto", "Explicit", "Manual"])
 def test_statistics_across_devices(kind, rng):
     """One device has no real row."""
@@ -85,6 +87,7 @@ def test_statistics_across_devices(kind, rng):
 
 
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_twin_exports_without_a_waiver_for_any_number_of_rows(rng):
     case = make_case((7, 3), residual=False)
     (_, *args), (expected, *_) = case.sample(rng)

@@ -8,7 +8,7 @@ import pytest
 from jax_ops import lsq_init
 from tests.support.arrays import assert_close, f64, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.transformation]
 
 SHARINGS = [(None, None), (-2, None), (0, 16), (2, 5), (1, 99)]
 

@@ -43,6 +43,7 @@ def test_recorded_vectors(path, precision, implementation):
 
 @pytest.mark.parametrize("last", [256, 128])
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_block_saves_two_activations_and_repeats_no_convolution(last):
     x, params = jax.ShapeDtypeStruct((1, 256, 256, 256), np.float32), param_shapes(256, last)
     op = functools.partial(resblock, epsilon=1e-6)
@@ -64,6 +65,7 @@ def print_peak_of_four_blocks():
 
 
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 def test_four_blocks_train_in_ten_inputs():
     """In a real run, so that the kernels' own memory counts. The gradients themselves do not."""
     if jax.default_backend() != "cpu":
@@ -75,6 +77,7 @@ def test_four_blocks_train_in_ten_inputs():
 
 
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 def test_second_derivatives_through_the_fused_kernels(rng):
     """The contract takes them in float64, which has the direct form."""
     point, direction = (make_block(rng, 2, None) for _ in range(2))
@@ -89,6 +92,7 @@ def test_second_derivatives_through_the_fused_kernels(rng):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("side", [1, 3])
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 def test_an_ensemble_with_sharded_kernels(kind, side, implementation, rng):
     case = make_case((2, 6, 6, 4), 8, side=side)
     inputs, expected = case.batch(rng, [0, 1], size=4)
@@ -100,6 +104,7 @@ def test_an_ensemble_with_sharded_kernels(kind, side, implementation, rng):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_gpus_forms_of_the_convolutions(kind, mapped, rng, monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     # No other test has these sizes, so nothing that is traced here is reused.
@@ -148,6 +153,7 @@ def test_a_mesh_that_only_in_shardings_names(side, specs, exported, implementati
 
 
 @pytest.mark.transformation
+@pytest.mark.usefixtures("quick_compiles")
 def test_forward_mode_over_the_gradient_of_the_last_layer_alone(x64, rng):
     """The inner derivative does not touch the block's first half."""
     x, params, _ = jax.tree.map(f64, make_block(rng, 1, None))

@@ -1,18 +1,17 @@
 """Runs an example, and reads what it prints."""
 
-import os
 import re
 
 import numpy as np
 
-from tests.support.processes import run_python
+from tests.support.processes import run_as_a_user
 
 
-def run_example(folder, name, *arguments, flags="", **environment):
+def run_example(folder, name, *arguments, **options):
     """Its picture, and the files beside it, go to a new folder inside `folder`."""
     picture = folder / "new" / "picture.png"
-    environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
-    result = run_python("-m", f"examples.{name}", "--out", picture, *arguments, **environment)
+    code = f"import runpy; runpy.run_module('examples.{name}', run_name='__main__', alter_sys=True)"
+    result = run_as_a_user(code, "--out", picture, *arguments, **options)
     assert picture.read_bytes().startswith(b"\x89PNG") and "Warning" not in result.stderr
     return result.stdout
 

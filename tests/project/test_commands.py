@@ -1,6 +1,5 @@
 """The commands and the code that the docs give."""
 
-import os
 import re
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 from jax_ops import _self_check
 from tests.support.builds import ROOT
-from tests.support.processes import run_python
+from tests.support.processes import run_as_a_user, run_python
 
 
 def test_the_self_check_passes_from_any_folder(tmp_path):
@@ -36,4 +35,4 @@ def test_the_docs_run_and_link(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
     if code := re.findall(r"```python\n(.*?)```", text, re.S):
-        run_python("-c", "\n".join(code), XLA_FLAGS=os.environ.get("XLA_FLAGS", ""))
+        run_as_a_user("\n".join(code), optimised=False)

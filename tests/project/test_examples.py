@@ -29,7 +29,7 @@ def test_four_bits_are_within_a_point_of_float_and_export_exactly(tmp_path):
 
 def test_the_diffusion_blocks_train_as_plain_flaxs_do(tmp_path):
     ours, plain = numbers(
-        r"loss (\S+) -> (\S+)", run_example(tmp_path, "diffusion", "--size", "16")
+        r"loss (\S+) -> (\S+)", run_example(tmp_path, "diffusion", "--size", "16", optimised=False)
     )
     assert ours[1] < ours[0]
     np.testing.assert_allclose(ours, plain, rtol=1e-3)

@@ -31,7 +31,8 @@ def downloaded(module, *files):
 
 def run_pretrained(folder, model):
     """Its output, and its scores: in float32, at 8 bits, at 4 bits, and then fine-tuned."""
-    output = run_example(folder, "pretrained", "--model", model, "--small", "--steps", "3")
+    arguments = "--model", model, "--small", "--steps", "3"
+    output = run_example(folder, "pretrained", *arguments, optimised=False)
     assert "100.0% of the weights are quantised" in output
     return output, numbers(r"^(?:float32|\d bits, \S+) +(\S+)$", output)
 
@@ -58,7 +59,9 @@ def test_distilgpt2_keeps_its_perplexity_in_jax_and_in_onnxruntime(tmp_path):
     assert size < 65 and abs(deployed - fine_tuned) < 0.01 and against_jax < 1e-5
 
 
-def test_distilgpt2s_linear_layers_keep_its_perplexity_at_8_bits(standard_promotion):
+def test_distilgpt2s_linear_layers_keep_its_perplexity_at_8_bits(
+    standard_promotion, quick_compiles
+):
     own, rng = downloaded("gpt2", "tokenizer.json").task(small=True), np.random.default_rng(0)
     quantized = quantize_model(own.model, weight_bits=8, input_bits=8, kinds="linear")
     calibrate(quantized, [own.draw_to_calibrate(rng) for _ in range(2)])
@@ -69,13 +72,13 @@ def test_distilgpt2s_linear_layers_keep_its_perplexity_at_8_bits(standard_promot
 def test_the_published_ddpm_samples_and_fine_tunes(tmp_path):
     published(unet.REPOSITORY, DDPM_WEIGHTS)
     small = "--samples=2", "--sampling-steps=2", "--steps=2", "--batch-size=2"
-    output = run_example(tmp_path, "diffusion", *small)
+    output = run_example(tmp_path, "diffusion", *small, optimised=False)
     ((before, after),) = numbers(r"loss (\S+) -> (\S+)", output)
     assert after < before < 0.2  # Predicting no noise would give 1.
 
 
 @pytest.mark.filterwarnings("ignore:The `local_dir_use_symlinks`")  # diffusers still passes it.
-def test_the_published_ddpm_matches_diffusers(standard_promotion, rng):
+def test_the_published_ddpm_matches_diffusers(standard_promotion, quick_compiles, rng):
     published(unet.REPOSITORY, "config.json")
     weights = safetensors.numpy.load_file(published(unet.REPOSITORY, DDPM_WEIGHTS))
     torch = peer("torch")

@@ -36,3 +36,15 @@ def run_function(function, *args, default_flags=False, **environment):
         program = f"import tests.conftest; {program}"
         environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     return run_python("-c", program, **environment).stdout
+
+
+def run_as_a_user(code, *args, flags="", optimised=True, **environment):
+    """Runs code with JAX's own defaults, but with the tests' shortcuts in tracing and compiling.
+
+    Without `optimised`, LLVM does little, which suits a program that compiles more than it runs.
+    """
+    environment["XLA_FLAGS"] = f"{os.environ['XLA_FLAGS']} {flags}".strip()
+    if not optimised:
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    shortcuts = "from tests.support.quick_jax import speed_up_tracing; speed_up_tracing()"
+    return run_python("-c", f"{shortcuts}\n{code}", *args, **environment)

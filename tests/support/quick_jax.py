@@ -62,9 +62,8 @@ def reuse_mlir_contexts():
     mlir.make_ir_context = reused_context
 
 
-def configure():
-    set_xla_flags()
-    share_compiled_programs()
+def speed_up_tracing():
+    """None of this changes a result, so the examples and the docs' code get it too."""
     if IS_OLDEST_JAX:
         reuse_mlir_contexts()
     # These two save a tenth of the time.
@@ -72,6 +71,12 @@ def configure():
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
     # A process would otherwise spend seconds on collecting JAX's caches as it ends.
     atexit.register(gc.freeze)
+
+
+def configure():
+    set_xla_flags()
+    share_compiled_programs()
+    speed_up_tracing()
     # In the processes that start from here, idle threads must not spin on a core that a test needs.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
