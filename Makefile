@@ -23,7 +23,7 @@ SHOW_PROGRESS := grep --line-buffered -vE '^ *(-- |\*\*\* |(Using|Looking|Obtain
 
 .PHONY: run example peers check check-cuda test test-all lint format docs bench build test-build
 .PHONY: budgets gpu-wheels gpu-check arm-check clang-check cuda12-check wheel package-check clean
-.PHONY: fingerprints beside-the-build
+.PHONY: fingerprints macos-check workflow-check beside-the-build
 
 run: build $(VENV)/examples.stamp
 	$(BIN)/python -m jax_ops
@@ -109,6 +109,13 @@ gpu-wheels:
 # Runs the NEON kernels under qemu-user. The script lists what it needs.
 arm-check: $(VENV)/tools.stamp
 	tools/packaging/arm_check.sh $(ARGS)
+
+# Compiles the sources for macOS on Arm, on any machine.
+macos-check: $(VENV)/tools.stamp
+	tools/packaging/check_macos.sh
+
+workflow-check:
+	tools/packaging/check_workflows.sh
 
 clang-check: $(VENV)/tools.stamp
 	CXX=clang++ JAX_OPS_WERROR=ON JAX_OPS_INSTRUCTION_SETS=native $(BIN)/python -m tools.packaging.package_check install --python $(PYTHON)

@@ -11,11 +11,15 @@ function(add_emulator name)
   target_link_libraries(${name} PRIVATE call)
   # Fibers return to stacks that control-flow protection has not seen.
   target_compile_options(${name} PRIVATE -fno-strict-aliasing -fcf-protection=none ${ARGN})
+  if(APPLE)  # It keeps swapcontext behind these.
+    target_compile_definitions(${name} PRIVATE _XOPEN_SOURCE=700 _DARWIN_C_SOURCE)
+    target_compile_options(${name} PRIVATE -Wno-deprecated-declarations)
+  endif()
 endfunction()
 
 add_emulator(_emulator -O2)
 
-if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   return()
 endif()
 

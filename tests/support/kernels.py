@@ -27,7 +27,7 @@ SANITIZER_PRELOAD = BUILD / "tests" / "asan_preload.txt"
 
 def sanitizer_environment():
     if not SANITIZER_PRELOAD.exists():
-        pytest.skip("the sanitizers' builds need GCC")
+        pytest.skip("the sanitizers' builds need GCC on Linux")
     return {
         "LD_PRELOAD": SANITIZER_PRELOAD.read_text().strip(),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=2",

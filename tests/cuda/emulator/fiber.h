@@ -4,13 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 
-#ifndef __x86_64__
+#if defined(__x86_64__) && defined(__ELF__)
+#define JAX_OPS_OWN_SWITCH
+#else
 #include <ucontext.h>
 #endif
 
 namespace jax_ops::emulator {
 
-#ifdef __x86_64__
+#ifdef JAX_OPS_OWN_SWITCH
 // swapcontext makes a system call at each switch, and a kernel makes millions of switches.
 extern "C" void jax_ops_switch_stack(void** save, void* load);
 asm(R"(
@@ -45,7 +47,8 @@ class Fiber {
  public:
   void Start(std::byte* stack, size_t size, void (*entry)()) {
     getcontext(&context_);
-    context_.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = size};
+    context_.uc_stack.ss_sp = stack;
+    context_.uc_stack.ss_size = size;
     makecontext(&context_, entry, 0);
   }
   void SwitchTo(Fiber& other) { swapcontext(&context_, &other.context_); }
