@@ -4,11 +4,17 @@
 set(EMULATED_KERNELS ${CUDA_KERNELS} cuda/emulator/probes.cu)
 set_source_files_properties(${EMULATED_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-xc++")
 
+# It touches only registers, and shared memory that the machine has checked, so both emulators
+# share it without the sanitizer.
+add_library(tensor_cores OBJECT cuda/emulator/tensor_cores.cc)
+target_link_libraries(tensor_cores PRIVATE settings)
+target_compile_options(tensor_cores PRIVATE -O3 -fno-strict-aliasing -fcf-protection=none)
+
 function(add_emulator name)
   add_extension(${name} ${EMULATED_KERNELS} ${CUDA_HANDLERS} ../csrc/common/cpu/blocks.cc
-                cuda/emulator/driver.cc cuda/emulator/machine.cc cuda/emulator/tensor_cores.cc)
+                cuda/emulator/driver.cc cuda/emulator/machine.cc)
   target_include_directories(${name} BEFORE PRIVATE cuda/emulator)
-  target_link_libraries(${name} PRIVATE call)
+  target_link_libraries(${name} PRIVATE call tensor_cores)
   # Fibers return to stacks that control-flow protection has not seen.
   target_compile_options(${name} PRIVATE -fno-strict-aliasing -fcf-protection=none ${ARGN})
   if(APPLE)  # It keeps swapcontext behind these.
@@ -23,8 +29,9 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR NOT CMAKE_SYSTEM_NAME STREQUAL "L
   return()
 endif()
 
-# The stack goes unchecked, since the sanitizer does not know the fibers' stacks.
-add_emulator(_emulator_asan -O1 -fsanitize=address --param=asan-stack=0)
+# The stack goes unchecked, since the sanitizer does not know the fibers' stacks. With another
+# model of thread-local storage, it would intercept every look at the current machine.
+add_emulator(_emulator_asan -O1 -fsanitize=address --param=asan-stack=0 -ftls-model=initial-exec)
 target_link_options(_emulator_asan PRIVATE -fsanitize=address)
 
 function(add_sanitized name)

@@ -71,10 +71,10 @@ def test_distilgpt2s_linear_layers_keep_its_perplexity_at_8_bits(
 
 def test_the_published_ddpm_samples_and_fine_tunes(tmp_path):
     published(unet.REPOSITORY, DDPM_WEIGHTS)
-    small = "--samples=2", "--sampling-steps=2", "--steps=2", "--batch-size=2"
+    small = "--samples=2", "--sampling-steps=2", "--steps=6", "--batch-size=2"
     output = run_example(tmp_path, "diffusion", *small, optimised=False)
     ((before, after),) = numbers(r"loss (\S+) -> (\S+)", output)
-    assert after < before < 0.2  # Predicting no noise would give 1.
+    assert after < 0.99 * before < 0.03  # Predicting no noise would give 1.
 
 
 @pytest.mark.filterwarnings("ignore:The `local_dir_use_symlinks`")  # diffusers still passes it.

@@ -66,11 +66,14 @@ inline uint32_t MatchAny(int32_t value) {
 }
 
 inline uint32_t Ballot(bool vote) {
-  return Exchange<uint32_t>(vote, [](int, auto input) {
+  uint32_t slot = vote;  // The vote goes in, and every lane's mask comes out.
+  const auto operation = [](void* const* slots) {
     uint32_t mask = 0;
-    for (int other = 0; other < 32; ++other) mask |= uint32_t{input(other)} << other;
-    return mask;
-  });
+    for (int lane = 0; lane < 32; ++lane) mask |= *static_cast<uint32_t*>(slots[lane]) << lane;
+    for (int lane = 0; lane < 32; ++lane) *static_cast<uint32_t*>(slots[lane]) = mask;
+  };
+  emulator::Rendezvous(operation, &slot);
+  return slot;
 }
 
 template <typename T>
