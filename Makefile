@@ -46,7 +46,7 @@ test: lint test-build $(GPU_COMPILER)
 	JAX_OPS_EXHAUSTIVE=$(or $(JAX_OPS_EXHAUSTIVE),changed) $(PYTEST) $(ARGS)
 
 # Runs every combination of those ops, or of OP, and renews the fingerprints of those that pass.
-fingerprints: test-build $(VENV)/dev.stamp
+fingerprints: test-build $(VENV)/dev.stamp $(GPU_COMPILER)
 	$(BIN)/python -m tests.support.fingerprints $(OP)
 
 # What .ci/run can do while the kernels compile.

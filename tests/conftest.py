@@ -62,9 +62,10 @@ def x64():
 @pytest.fixture
 def quick_compiles():
     """Most of a small test's time is LLVM's. XLA's own passes still run."""
+    before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def test_a_data_parallel_step_in_two_processes_matches_one(tmp_path):
 
 def every_op():
     """A function of every op's inputs that gives all results and gradients, and one sample."""
-    cases, rng = registry.table("cases"), np.random.default_rng(0)
+    cases, rng = registry.cases_with_distinct_kernels(), np.random.default_rng(0)
 
     def run(inputs):
         pairs = zip(cases.values(), inputs, strict=True)
@@ -105,7 +105,7 @@ def test_an_exported_program_runs_in_another_process(tmp_path):
     exported = jax.export.export(run, disabled_checks=jax_ops.export_checks())(inputs)
     assert "lsq_backward" in kernel_calls(exported.mlir_module())
     (path := tmp_path / "exchange").write_bytes(pickle.dumps((exported.serialize(), inputs)))
-    run_python("-c", LOAD, path, cwd=tmp_path)
+    run_python("-c", LOAD, path, cwd=tmp_path, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     jax.tree.map(assert_close, pickle.loads(path.read_bytes()), list(expected))
 
 

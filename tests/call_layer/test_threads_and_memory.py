@@ -79,9 +79,7 @@ def growth_per_call(call, count):
 
 def print_growth_per_call():
     rng, leaked, calls = np.random.default_rng(0), [], {}
-    # A leak would be in a handler, so one case for each set of them is enough.
-    named = registry.table("cases").items()
-    for name, case in {case.kernels: (name, case) for name, case in named if case.kernels}.values():
+    for name, case in registry.cases_with_distinct_kernels().items():
         inputs = jax.device_put(case.sample(rng)[0])
         step = jax.jit(case.with_gradients(case.function("ffi")))
         calls[name] = lambda step=step, inputs=inputs: step(*inputs)

@@ -142,6 +142,7 @@ def calls_by_capture(folder):
 
 @each("case", "cases")
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
+@pytest.mark.one_in(2)
 def test_one_card(case, name, rng, tmp_path):
     inputs, _ = case.sample(rng, jnp.dtype(name))
     step = case.with_gradients(case.function("auto"))
@@ -170,6 +171,7 @@ def test_a_refusal_stays_out_of_the_graphs_around_it(cards, captured, tmp_path):
 
 @each("case", "cases")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.one_in(2)
 def test_a_sharded_batch_with_shared_parameters(case, kind, rng):
     inputs, _ = case.batch(rng, [0], 8)
     others = case.arity - 1
@@ -182,6 +184,7 @@ def test_a_sharded_batch_with_shared_parameters(case, kind, rng):
 
 @each("layout", "layouts")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+@pytest.mark.one_in(2)
 def test_own_axes_on_a_two_axis_mesh(layout, kind, rng):
     mesh = mesh_of("Explicit" if kind == "Explicit" else "Auto", (2, 2), ("a", "b"))
     specs = layout.on_both_axes()

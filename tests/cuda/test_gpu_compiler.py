@@ -5,18 +5,21 @@ import shutil
 
 import pytest
 
+from tests.support import registry
 from tests.support.builds import BUILD, ROOT
 from tests.support.processes import run_pytest
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_every_op_compiles_for_four_h100s():
+@pytest.mark.op(*registry.NAMES)
+def test_every_op_compiles_for_four_h100s(pytestconfig):
     plugin = ROOT / ".venv" / "gpu-compiler"
     assert plugin.is_dir(), "`make test` installs it"
     settings = max(BUILD.glob("CMakeFiles/*/CMakeCUDACompiler.cmake")).read_text()
     toolkit = re.search(r'TOOLKIT_ROOT "(.*)"', settings)[1]
     run_pytest(
         "tests/cuda/gpu_compiler.py",
+        *(f"--op={name}" for name in pytestconfig.getoption("op") or ()),
         PYTHONPATH=str(plugin),
         JAX_PLATFORMS="cpu",
         JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1",

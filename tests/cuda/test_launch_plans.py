@@ -25,6 +25,7 @@ def plans(module, calls):
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
 @each("case", "plans")
+@pytest.mark.one_in(2)
 def test_values_and_gradients_with_the_plan_of_a_card(case, name, monkeypatch, rng):
     emulator, calls = register_emulator(), []
     monkeypatch.setitem(backends.BACKENDS, "cpu", emulator)

@@ -19,6 +19,7 @@ UNDER_THE_SANITIZER = "numerics and not mismatched" + ("" if REPEATS else " and 
 def run_emulated(ops, schedule, markers, names, module="_emulator", **environment):
     seed = zlib.crc32(sampling.SEED.encode()) % 1000 + schedule
     environment |= {"JAX_OPS_EMULATE": module, "JAX_OPS_EMULATOR_SEED": str(seed)}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # XLA's own code is not under test here.
     chosen = "-m", markers, "-k", f"{registry.KERNELS_ONLY} and ({names})"
     run_pytest("-s", *registry.kernels_tests(ops), *chosen, **environment)
 

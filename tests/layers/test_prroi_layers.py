@@ -34,7 +34,8 @@ def test_a_layer_that_was_pickled_without_aligned_still_pools(rng):
     for package in (jax_ops.nnx, jax_ops.linen):
         layer = package.PrRoIPool(2)
         del vars(layer)["aligned"]
-        stored = pickle.dumps(layer, protocol=2).replace(b"._prroi\n", b"._layers\n")
+        now, then = type(layer).__module__, f"{package.__name__}._layers"
+        stored = pickle.dumps(layer, protocol=2).replace(f"{now}\n".encode(), f"{then}\n".encode())
         assert b"._layers\nPrRoIPool" in stored
         layer = pickle.loads(stored)
         found = layer(x, rois) if package is jax_ops.nnx else layer.apply({}, x, rois)

@@ -17,6 +17,7 @@ from tests.support.ops.sparse_conv import reference as sparse_reference
 
 
 @pytest.mark.parametrize("extents", [*itertools.product([1, 2, 3], repeat=3)], ids=str)
+@pytest.mark.one_in(3)
 def test_every_kernel_shape(extents, rng, quick_compiles):
     options = itertools.product([False, True], [1, 2], [False, True])
     cases = [make_case(transposed, extents, *rest, fine=2) for transposed, *rest in options]

@@ -19,6 +19,8 @@ SOURCE_SUFFIXES = {".py", ".h", ".cc", ".cu", ".cuh"}
 # Beside the contract, these take a sample of an op's tests. The other suites always run whole.
 SAMPLING_SUITES = [
     "tests/cuda/test_ops_in_the_emulator.py",
+    "tests/cuda/test_gpu_compiler.py",
+    "tests/cuda/test_launch_plans.py",
     "tests/call_layer/test_instruction_sets.py",
     "tests/call_layer/test_partitioner.py",
 ]

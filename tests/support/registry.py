@@ -31,6 +31,12 @@ def table(field):
     }
 
 
+def cases_with_distinct_kernels():
+    """One for each set of kernels, for a test that is about the handlers and not the values."""
+    by_kernels = {case.kernels: (name, case) for name, case in table("cases").items()}
+    return {name: case for name, case in by_kernels.values() if case.kernels}
+
+
 def owner(path):
     """The op whose own tests a file holds: test_<op>.py or test_<op>_*.py, in ops/ or octree/."""
     if path.parent not in (ROOT / "tests" / "ops", ROOT / "tests" / "octree"):
