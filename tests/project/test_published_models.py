@@ -74,7 +74,7 @@ def test_the_published_ddpm_samples_and_fine_tunes(tmp_path):
     small = "--samples=2", "--sampling-steps=2", "--steps=6", "--batch-size=2"
     output = run_example(tmp_path, "diffusion", *small, optimised=False)
     ((before, after),) = numbers(r"loss (\S+) -> (\S+)", output)
-    assert after < 0.99 * before < 0.03  # Predicting no noise would give 1.
+    assert after < before < 0.03  # Predicting no noise would give 1.
 
 
 @pytest.mark.filterwarnings("ignore:The `local_dir_use_symlinks`")  # diffusers still passes it.

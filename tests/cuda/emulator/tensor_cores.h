@@ -1,4 +1,4 @@
-// Host twins of the number formats and the matrix instructions. tests/test_emulator.py checks the
+// Host twins of the number formats and the matrix instructions. test_tensor_cores.py checks the
 // fragment layouts against CuTe's.
 #pragma once
 
