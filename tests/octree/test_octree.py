@@ -136,6 +136,11 @@ def test_no_points():
     assert tree.input_features().shape == (0, 4) and tree.neighbors(3, 2, 2, True).shape == (0, 8)
 
 
+def test_a_computed_table_of_a_tree_without_rows_under_jit():
+    table = jax.jit(lambda tree: tree.neighbors(2, 5, nonempty=True))(build_octree([[]], 2, 0))
+    assert table.shape == (0, 125)
+
+
 @pytest.mark.parametrize("nonempty", [False, True])
 def test_padding_follows_the_real_rows(nonempty):
     exact = build_octree(POINTS, 4, 1, normals=POINTS)
