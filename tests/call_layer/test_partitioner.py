@@ -86,14 +86,16 @@ def check_random_shardings(op, key, count):
     def check(data, seed):
         case, rng = random_case(Draw(data)), np.random.default_rng(seed)
         function = case.function(data.draw(st.sampled_from(["ffi", "ffi", "xla"])))
-        if mapped := data.draw(st.sets(st.integers(0, case.arity - 1)), "mapped arguments"):
-            inputs, _ = case.batch(rng, mapped, data.draw(st.integers(2, 7), "members"))
+        if mapped := data.draw(st.sets(st.integers(0, case.arity - 1)), label="mapped arguments"):
+            inputs, _ = case.batch(rng, mapped, data.draw(st.integers(2, 7), label="members"))
             function = jax.vmap(function, [0 if i in mapped else None for i in range(case.arity)])
         else:
             inputs, _ = case.sample(rng)
-        shape = data.draw(st.sampled_from(MESHES), "mesh")
-        mesh = make_mesh(shape, data.draw(st.permutations(range(math.prod(shape))), "devices"))
-        chosen = [data.draw(specs(mesh, x.ndim), "spec") for x in inputs]
+        shape = data.draw(st.sampled_from(MESHES), label="mesh")
+        mesh = make_mesh(
+            shape, data.draw(st.permutations(range(math.prod(shape))), label="devices")
+        )
+        chosen = [data.draw(specs(mesh, x.ndim), label="spec") for x in inputs]
         how = data.draw(st.sampled_from(["slice", "pad", "concatenate"]))
         compare(case.with_gradients(function), inputs, mesh, chosen, how)
 
