@@ -55,8 +55,8 @@ def test_the_examples_run(name, standard_promotion, quick_compiles):
 
 def test_the_reference_lists_every_public_name():
     pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
-    listed = {id(PUBLIC[name]) for name in re.findall(r"^::: (\S+)", pages, re.M)}
-    assert [name for name, thing in PUBLIC.items() if id(thing) not in listed] == []
+    packages = set(re.findall(r"^::: (\S+)", pages, re.M))
+    assert packages == {name.rpartition(".")[0] for name in PUBLIC}
 
 
 def test_the_version_is_the_packages():

@@ -74,7 +74,8 @@ def of_rows(around_parents: AnyArray, extents: Extents, rows: AnyArray) -> AnyAr
     # One flat lookup fuses with the rest, where `take_along_axis` would store its indices.
     starts = xp.arange(rows.shape[0])[:, None] * own.shape[1]
     parents = xp.take(own.ravel(), starts + columns.astype(starts.dtype), mode="clip")
-    return xp.maximum(8 * parents + places, -1)
+    # From an empty array, JAX's `take` gives a flat result whatever the shape of the indices.
+    return xp.maximum(8 * parents.reshape(places.shape) + places, -1)
 
 
 def _sources(extents: Extents) -> tuple[np.ndarray, np.ndarray]:
