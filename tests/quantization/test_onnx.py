@@ -226,6 +226,23 @@ def test_every_kind_in_blocks_is_exact_and_takes_half_a_byte(rng):
     assert "INT8" not in stored_types(proto, 1) and stored_types(proto, 1)["INT4"] > 3900
 
 
+class FunctionalBlock(nnx.Module):
+    def __init__(self):
+        options = {"epsilon": 1e-5, "num_groups": 2, "time_embedding_norm": "scale_shift"}
+        self.options = nnx.static(tuple(options.items()))
+        biased = {"bias_init": nnx.initializers.normal(1), "rngs": nnx.Rngs(0)}
+        self.block = ResBlock(4, 6, temb_features=4, **options, **biased)
+
+    def __call__(self, x):
+        params = nnx.to_pure_dict(nnx.state(self.block))
+        return jax_ops.resblock(x, params, x.mean((1, 2)), **dict(self.options))
+
+
+def test_the_residual_block_as_a_function(rng):
+    model, x = FunctionalBlock(), normal(rng, (3, 5, 5, 4))
+    assert_close(run(to_onnx(model, x[:1]), x), call(model, x), 1e-4)
+
+
 class Grids(nnx.Module):
     def __init__(self):
         self.wide = LSQ(11, axis=1, num_features=3, learn_zero_point=True)
