@@ -9,7 +9,7 @@
 
 namespace jax_ops::lsq {
 
-// In the order of CONVENTIONS in _lsq.py.
+// In the order of CONVENTIONS in jax_ops/_ops/lsq/op.py.
 enum class Convention { kLsq, kMegEngine, kTorch };
 
 enum Buffer { kX, kDy, kOut, kScale, kZeroPoint, kSums, kBuffers };

@@ -48,6 +48,9 @@ def write_static_fields(fields: Sequence[Any]) -> bytes:
 
 
 def read_static_fields(stored: bytes) -> tuple[Any, ...]:
-    """The five static fields of an `Octree`, of which older programs hold the first three."""
-    fields = json.loads(stored)
+    return all_static_fields(json.loads(stored))
+
+
+def all_static_fields(fields: Sequence[Any]) -> tuple[Any, ...]:
+    """The five of an `Octree`, of which older programs and pickled treedefs hold three."""
     return (*fields, *[_Unstated()] * (5 - len(fields)))

@@ -228,3 +228,13 @@ def test_vmap_over_many_short_rows(length, key_words, mapped, rng):
     )
     arguments = (array if own[name] else array[:, 0] for name, array in whole.items())
     assert_close(jax.jit(jax.vmap(inner))(*arguments), expected)
+
+
+def test_plain_jax_in_evaluation_exports_without_a_waiver_under_vmap():
+    def total(x):
+        options = {"mode": "downscale_in_infer", "deterministic": True, "implementation": "xla"}
+        by_rates = jax.vmap(lambda rate: dropout(None, x, rate, **options))
+        return by_rates(np.float32([0.25, 0.5])).sum()
+
+    x = np.ones(3, np.float32)
+    assert jax.export.export(jax.jit(jax.grad(total)))(x).call(x).tolist() == [1.25] * 3

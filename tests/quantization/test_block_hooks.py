@@ -49,3 +49,14 @@ def test_fine_grids_give_the_fused_result_and_gradient_and_coarse_ones_do_not(
     for found, wanted in zip(with_input_bits(22), expected, strict=True):
         assert_close(found, wanted, 1e-4)
     assert np.abs(with_input_bits(2)[0] - expected[0]).max() > 0.1
+
+
+def test_a_block_with_a_call_of_its_own_cannot_have_its_inputs_quantised():
+    class Bypassing(ResBlock):
+        def __call__(self, x):
+            return x
+
+    block = Bypassing(4, 4, epsilon=1e-5, num_groups=2, rngs=nnx.Rngs(0))
+    assert quantize_model(block, weight_bits=8).conv1.weight_bits == 8
+    with pytest.raises(TypeError, match="have no input_bits, since it is not a plain ResBlock"):
+        quantize_model(block, weight_bits=8, input_bits=8)

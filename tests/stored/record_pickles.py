@@ -178,6 +178,7 @@ def main(file):
     }
     stored = {
         "public": public,
+        "treedef": pickle.dumps(jax.tree.structure(TREE)),
         "nnx": {name: record_nnx(*recipe) for name, recipe in layers.items()},
         "linen": {
             name: (pickle.dumps(with_initializers(layer, None)), call_linen(layer, *args))

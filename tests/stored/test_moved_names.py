@@ -6,6 +6,7 @@ import pickle
 import pkgutil
 import sys
 
+import jax
 import pytest
 
 import jax_ops
@@ -53,6 +54,13 @@ def test_a_linen_layer_gives_its_outputs(release, name):
     pickled, (expected,) = stored_by(release)["linen"][name]
     _, *args = recipes.LINEN_LAYERS[name]
     assert_close(recipes.call_linen(pickle.loads(pickled), *args)[0], expected)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_treedef_of_an_octree(release):
+    structure = pickle.loads(stored_by(release)["treedef"])
+    leaves, todays_structure = jax.tree.flatten(recipes.TREE)
+    assert jax.tree.structure(structure.unflatten(leaves)) == todays_structure
 
 
 @pytest.mark.parametrize("name", ["jax_ops.nnx:OctreeResNet", "jax_ops:export_checks"])

@@ -73,7 +73,7 @@ def dropout(
     mask_shape = _parse_axes(check, axis, x.shape)
     options = _Options(check.implementation(implementation), x.shape, mask_shape, upscale)
     if check.flag("deterministic", deterministic):
-        return _evaluate(x, rate, upscale)
+        return _evaluate(x, rate, upscale, options.implementation)
     key = parse_key(check, key)
     if isinstance(rate, np.ndarray) and rate == 0:
         return jnp.asarray(x)
@@ -138,7 +138,7 @@ def dropout_with_mask(
     if mask.ndim > x.ndim or any(extent not in (1, wanted) for extent, wanted in pairs):
         check.refuse("mask", f"broadcast to the shape of x, {x.shape}", f"shape {mask.shape}")
     if check.flag("deterministic", deterministic):
-        return _evaluate(x, rate, upscale)
+        return _evaluate(x, rate, upscale, "auto")
     keep = mask.astype(bool).reshape((1,) * (x.ndim - mask.ndim) + mask.shape)
     return _apply_stored(x, keep, rate, upscale)
 
@@ -193,14 +193,17 @@ def _clip_rate(rate: ArrayLike, dtype: Any) -> jax.Array:
     return jnp.clip(jax.lax.stop_gradient(jnp.asarray(rate).astype(wide_dtype(dtype))), 0, 1)
 
 
-def _evaluate(x: AnyArray, rate: AnyArray, upscale: bool) -> jax.Array:
-    return jnp.asarray(x) if upscale else _downscale(x, rate, options=None)
+def _evaluate(
+    x: AnyArray, rate: AnyArray, upscale: bool, implementation: Implementation
+) -> jax.Array:
+    return jnp.asarray(x) if upscale else _downscale(x, rate, options=implementation)
 
 
 @ffi.jit_op(keeps_sharding_of="all axes")
-def _downscale(x: jax.Array, rate: jax.Array, options: None) -> jax.Array:
+def _downscale(x: jax.Array, rate: jax.Array, options: Implementation) -> jax.Array:
     rate = _clip_rate(rate, x.dtype)
-    return (ffi.batched_with(x, rate).astype(rate.dtype) * (1 - rate)).astype(x.dtype)
+    x = ffi.batched_with(x, rate, implementation=options)
+    return (x.astype(rate.dtype) * (1 - rate)).astype(x.dtype)
 
 
 @ffi.jit_op(keeps_sharding_of="all axes")

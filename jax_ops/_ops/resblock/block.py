@@ -27,10 +27,11 @@ class Options(ffi.Options):
 
 
 class _Steps(NamedTuple):
-    """One way to compute the block's parts. The first two take a layer's name first."""
+    """One way to compute the block's parts. The first three take a layer's name first."""
 
     half: Callable[..., jax.Array]  # A norm, SiLU, dropout and a convolution, as in `norm_conv`.
     convolve: Callable[[str, jax.Array, jax.Array], jax.Array]
+    project: Callable[[str, jax.Array, jax.Array], jax.Array]  # (N, T) by (T, C).
     for_each_sample: Callable[[jax.Array], jax.Array]  # Readies a (1, C) row to meet (N, C).
 
 
@@ -52,8 +53,7 @@ def _block(
     second = norm("norm2", bias("conv1"))
     if temb is not None:
         kernel = params["time_emb_proj"]["kernel"].astype(wide)
-        pixels = jax.nn.silu(temb.astype(wide))[:, None, None]
-        time = steps.convolve("time_emb_proj", pixels, kernel[None, None])[:, 0, 0]
+        time = steps.project("time_emb_proj", jax.nn.silu(temb.astype(wide)), kernel)
         if options.scale_shift:
             time += steps.for_each_sample(bias("time_emb_proj"))
             time_scale, time_shift = jnp.split(time, 2, axis=1)
@@ -90,9 +90,15 @@ def _in_halves(x: jax.Array, params: Params, temb: Any, dropping: Any, options: 
     is_twin = options.implementation == "xla"
     half: Callable[..., jax.Array] = norm_conv.plain if is_twin else norm_conv.native
     convolve = image_conv.twin if is_twin else image_conv.ordered
+
+    def project(_: str, rows: jax.Array, kernel: jax.Array) -> jax.Array:
+        """As images of one pixel, whose convolution's sums keep their order."""
+        return convolve(rows[:, None, None], kernel[None, None], options.half.precision)[:, 0, 0]
+
     steps = _Steps(
         half=lambda _, *arrays: half(*arrays, options.half),
         convolve=lambda _, images, kernel: convolve(images, kernel, options.half.precision),
+        project=project,
         # A broadcast's gradient would be a sum in XLA's order, which depends on the threads.
         for_each_sample=lambda row: ffi.repeat(row[0], x.shape[0], options.implementation),
     )
@@ -115,9 +121,14 @@ def unfused(
 ) -> jax.Array:
     """The block with each layer's input in memory. It is not jitted, so a hook may keep state."""
 
+    def hooked(layer: str, inputs: jax.Array) -> jax.Array:
+        return hooks[layer](inputs) if layer in hooks else inputs
+
     def convolve(layer: str, images: jax.Array, kernel: jax.Array) -> jax.Array:
-        images = hooks[layer](images) if layer in hooks else images
-        return image_conv.twin(images, kernel, options.half.precision)
+        return image_conv.twin(hooked(layer, images), kernel, options.half.precision)
+
+    def project(layer: str, rows: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jnp.dot(hooked(layer, rows), kernel, precision=options.half.precision)
 
     def half(
         layer: str, x: jax.Array, norm: norm_conv.Norm, kernel: Any, addends: Any, key: Any
@@ -127,5 +138,5 @@ def unfused(
             activated = dropout(key, activated, rate, implementation=options.implementation)
         return norm_conv.add(convolve(layer, activated, kernel), addends)
 
-    steps = _Steps(half, convolve, for_each_sample=lambda row: row)
+    steps = _Steps(half, convolve, project, for_each_sample=lambda row: row)
     return _block(x, params, temb, key, options, steps)

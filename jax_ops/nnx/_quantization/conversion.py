@@ -13,6 +13,7 @@ from jax_ops._core.checks import Checks, Implementation
 from jax_ops._flax.rule import BlockSize, Rule
 from jax_ops._ops.lsq.grid import Init
 from jax_ops.nnx._layers.lsq import LSQ, Label
+from jax_ops.nnx._layers.resblock import ResBlock
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.kinds import (
     FORMS,
@@ -116,6 +117,7 @@ def quantize_model(
         _convert(path, chosen[path].layer, rule, deterministic)
     _label_users_quantizers(copy)
     _check_spectral_norms(copy)
+    _check_residual_blocks(copy)
     _warn_of_float_weights([own for own in candidates if own.kind is None], weights)
     return copy
 
@@ -195,6 +197,16 @@ def _check_spectral_norms(model: nnx.Module) -> None:
             if lsq.block_size is not None:
                 expected = "be in skip or have no blocks, since it is a SpectralNorm"
                 _check.refuse(repr(path), expected, f"blocks of {lsq.block_size}")
+
+
+def _check_residual_blocks(model: nnx.Module) -> None:
+    """Only `ResBlock.__call__` hands its layers' input quantisers to the op."""
+    for path, block in paths.modules(model, ResBlock).items():
+        layers = paths.modules(block, QuantBlockLayer).values()
+        rounds_inputs = any(layer.input_quantizer is not None for layer in layers)
+        if rounds_inputs and type(block).__call__ is not ResBlock.__call__:
+            expected = "be in skip or have no input_bits, since it is not a plain ResBlock"
+            _check.refuse(repr(path), expected, type(block).__name__, TypeError)
 
 
 def _mode_of(model: nnx.Module) -> bool | None:

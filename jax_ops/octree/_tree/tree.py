@@ -11,7 +11,7 @@ from jax_ops._core.checks import AnyArray, Checks
 from jax_ops._core.refusal import refuse_if
 from jax_ops._core.row_moves import gather, module_of
 from jax_ops._core.unpromised import Tracer
-from jax_ops._stored.octrees import read_static_fields, write_static_fields
+from jax_ops._stored.octrees import all_static_fields, read_static_fields, write_static_fields
 from jax_ops.octree._tree import joining, tables
 from jax_ops.octree._tree.capacity import Capacity, CapacityError, parse_batch_size
 from jax_ops.octree._tree.levels import Arrays, Leaves, Level
@@ -262,7 +262,7 @@ class Octree:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Octree":
-        depth, full_depth, batch_size, growing, borrowed = static
+        depth, full_depth, batch_size, growing, borrowed = all_static_fields(static)
         counts, levels, leaves = arrays
         # A tree that an exported program returns must have plain values, as every other one has.
         return cls(

@@ -126,7 +126,7 @@ def long_sums(rng):
 
 
 ENTRY = Entry(
-    sources=["jax_ops/_ops/group_norm", "csrc/group_norm"],
+    sources=["jax_ops/_ops/group_norm", "csrc/group_norm", "csrc/dropout"],
     cases=CASES,
     edges=EDGES,
     layouts=LAYOUTS,

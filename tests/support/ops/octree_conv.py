@@ -170,6 +170,8 @@ def long_sums(rng):
 ENTRY = Entry(
     sources=[
         "jax_ops/octree/_ops/conv.py",
+        "jax_ops/octree/_ops/features.py",
+        "jax_ops/octree/_tree/tables.py",
         "jax_ops/_ops/sparse_conv.py",
         "jax_ops/_core/row_moves.py",
         "csrc/sparse_conv",

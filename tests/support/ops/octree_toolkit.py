@@ -234,6 +234,7 @@ def long_sums(rng):
 ENTRY = Entry(
     sources=[
         "jax_ops/octree/_ops",
+        "jax_ops/octree/_tree/tables.py",
         "jax_ops/_core/row_moves.py",
         "csrc/max_pool",
         "csrc/sparse_conv",

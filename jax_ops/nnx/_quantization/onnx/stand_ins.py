@@ -81,7 +81,7 @@ def _resize(
     return image
 
 
-def _downscale(x: Any, rate: Any, options: None) -> jax.Array:
+def _downscale(x: Any, rate: Any, options: Any) -> jax.Array:
     return (x.astype(np.float32) * (1 - rate).astype(np.float32)).astype(x.dtype)
 
 
