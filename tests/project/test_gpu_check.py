@@ -180,8 +180,13 @@ def test_the_build_fails_if_the_card_would_get_plain_jax(monkeypatch):
         exec(check.STAGES["build"](HOST, []).jobs[-1].command[-1])
 
 
-@pytest.mark.parametrize("op", registry.NAMES)
-def test_there_is_a_benchmark_for_each_op(op):
+def test_an_op_without_a_benchmark_is_not_timed():
+    jobs = check.STAGES["benchmark"](HOST, ["lsq", "a_new_op"]).jobs
+    assert [job.name for job in jobs] == ["lsq-bfloat16", "lsq-float32"]
+
+
+@pytest.mark.parametrize("op", [op for op in registry.NAMES if check.has_benchmark(op)])
+def test_each_benchmark_job_finds_its_workloads(op):
     jobs = check.STAGES["benchmark"](HOST, [op]).jobs
     names = [entry.name for entry in suites.entries("gpu")]
     assert jobs and all(any(name.startswith(job.command[-1]) for name in names) for job in jobs)

@@ -118,12 +118,16 @@ def _large(host: Host, ops: Sequence[str]) -> Stage:
     return Stage("large", jobs, host.workers(8), share=4)
 
 
+def has_benchmark(op: str) -> bool:
+    return op in _WORKLOADS or (ROOT / "benchmarks" / "ops" / f"{op}.py").exists()
+
+
 def _benchmark(title: str, *roles: str) -> Callable[[Host, Sequence[str]], Stage]:
     command = [sys.executable, "-m", "benchmarks", "--suite=gpu", "--rounds=3"]
     command += [f"--against={role}" for role in roles]
 
     def stage(host: Host, ops: Sequence[str]) -> Stage:
-        names = {_WORKLOADS.get(op, op.replace("_", "")) for op in ops}
+        names = {_WORKLOADS.get(op, op.replace("_", "")) for op in ops if has_benchmark(op)}
         jobs = [
             host.job(
                 f"{name}-{dtype}",
