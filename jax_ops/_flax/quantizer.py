@@ -270,10 +270,15 @@ def fit_kernel(kernel: jax.Array, quantizer: Quantizer, rank: int) -> Variables:
     return fit_one(kernel)
 
 
+def squared_norms(x: jax.Array, rounded: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Those of the change that rounding makes, and of `x`, in float32."""
+    x, rounded = jax.lax.stop_gradient((x.astype(jnp.float32), rounded.astype(jnp.float32)))
+    return jnp.square(rounded - x).sum(), jnp.square(x).sum()
+
+
 def rounding_error(x: jax.Array, rounded: jax.Array, shared: tuple[Any, ...] = ()) -> jax.Array:
     """The norm of the change over that of `x`, together with their parts along mapped axes."""
-    x, rounded = jax.lax.stop_gradient((x.astype(jnp.float32), rounded.astype(jnp.float32)))
-    change, total = jax.lax.psum((jnp.square(rounded - x).sum(), jnp.square(x).sum()), shared)
+    change, total = jax.lax.psum(squared_norms(x, rounded), shared)
     return jnp.sqrt(change / jnp.maximum(total, 1e-30))
 
 

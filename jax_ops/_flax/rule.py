@@ -27,13 +27,13 @@ class Rule:
     """The keywords that `QuantLinear` describes. Its `init` is `init_method` here, as in Linen."""
 
     weight_bits: int
-    input_bits: int | None = None
-    per_channel: bool = True
-    block_size: BlockSize = "auto"
-    init_method: Init = "auto"
-    axis_name: Hashable | None = None
-    convention: Convention = "lsq"
-    implementation: Implementation = "auto"
+    input_bits: int | None
+    per_channel: bool
+    block_size: BlockSize
+    init_method: Init
+    axis_name: Hashable | None
+    convention: Convention
+    implementation: Implementation
 
     @classmethod
     def of(cls, layer: Any) -> "Rule":

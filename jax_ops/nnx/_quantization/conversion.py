@@ -108,9 +108,10 @@ def quantize_model(
         block_size=block_size,
         init_method=init,
         axis_name=axis_name,
+        convention="lsq",
         implementation=implementation,
     )
-    rules = _default_rules(copy, chosen, common_rule)
+    rules = _default_rules(copy, weights, chosen, common_rule)
     _apply_overrides(model, rules, overrides)
     deterministic = _mode_of(model)
     for path, rule in rules.items():
@@ -166,10 +167,10 @@ def _describe(weights: list[Weights]) -> str:
 
 
 def _default_rules(
-    model: nnx.Module, chosen: Mapping[str, Weights], common_rule: Rule
+    model: nnx.Module, weights: list[Weights], chosen: Mapping[str, Weights], common_rule: Rule
 ) -> dict[str, Rule]:
     """The rule of each chosen layer, before any overrides."""
-    embeddings = {id(own.variable) for own in weights_of(model) if own.kind == "embed"}
+    embeddings = {id(own.variable) for own in weights if own.kind == "embed"}
     normalised = {
         id(layer)
         for wrapper in paths.modules(model, nnx.SpectralNorm).values()

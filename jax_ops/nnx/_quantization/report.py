@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_ops._core.checks import Checks
+from jax_ops._flax.quantizer import squared_norms
 from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.export import for_each_in_stack
@@ -84,5 +85,4 @@ def _row(own: Weights) -> Row:
 
 def _squared_norms(layer: Quantized) -> tuple[jax.Array, jax.Array]:
     kernel = layer._weights[...].astype(jnp.float32)
-    rounded = layer.weight_quantizer(kernel, deterministic=True)
-    return jnp.square(rounded - kernel).sum(), jnp.square(kernel).sum()
+    return squared_norms(kernel, layer.weight_quantizer(kernel, deterministic=True))
