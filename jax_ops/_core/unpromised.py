@@ -14,7 +14,7 @@ import numpy as np
 try:
     from jax._src.xla_bridge import register_plugin_callbacks
     from jax.core import ShapedArray, Tracer
-    from jax.extend.core import Primitive, subjaxprs
+    from jax.extend.core import Literal, Primitive, jaxprs_in_params, subjaxprs
     from jax.extend.mlir import ir as _ir
     from jax.extend.mlir.dialects import stablehlo as _stablehlo
     from jax.interpreters import ad, batching, mlir
@@ -27,12 +27,14 @@ except ImportError as error:
     ) from error
 
 __all__ = [
+    "Literal",
     "Primitive",
     "ShapedArray",
     "Tracer",
     "ad",
     "batching",
     "ir",
+    "jaxprs_in_params",
     "mlir",
     "stablehlo",
     "subjaxprs",
@@ -70,6 +72,19 @@ def varying_axes(value: Any) -> frozenset[Any]:
     """Under `shard_map`, the mesh axes along which an array, or its type, differs."""
     aval = value if isinstance(value, ShapedArray) else jax.typeof(value)
     return aval.manual_axis_type.varying
+
+
+def run_equation(equation: Any, *operands: Any) -> list[Any]:
+    """One equation of a jaxpr, by itself."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and the values of its constants. JAX keeps some closed over them, and others not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
 def register_at_once(name: str, handler: Any) -> None:

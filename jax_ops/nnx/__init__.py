@@ -24,6 +24,7 @@ from jax_ops.nnx._ocnn.plain_networks import OctreeLeNet, OctreeSegNet
 from jax_ops.nnx._quantization.calibration import calibrate
 from jax_ops.nnx._quantization.conversion import quantize_model
 from jax_ops.nnx._quantization.export import export_quantized
+from jax_ops.nnx._quantization.fitting.fit import fit_rounding
 from jax_ops.nnx._quantization.folding import fold_batch_norm
 from jax_ops.nnx._quantization.onnx import to_onnx
 from jax_ops.nnx._quantization.report import QuantizationReport, quantization_report
@@ -63,6 +64,7 @@ __all__ = [
     "calibrate",
     "dot_product_attention",
     "export_quantized",
+    "fit_rounding",
     "fold_batch_norm",
     "load_torch_state",
     "quantization_report",

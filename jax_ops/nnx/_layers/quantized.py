@@ -99,6 +99,10 @@ class Quantized(nnx.Module):
         """The leading axes that a layer has if it was made under `nnx.vmap`."""
         return self._weights.shape[: self._weights.ndim - self._axes.rank]
 
+    @property
+    def _needs_its_input(self) -> bool:
+        return self.input_quantizer is not None
+
     def _quantize_input(self, inputs: Any) -> Any:
         return inputs if self.input_quantizer is None else self.input_quantizer(inputs)
 

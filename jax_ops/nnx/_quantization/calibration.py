@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from tqdm.auto import tqdm
 
 from jax_ops._core.checks import Checks
 from jax_ops._flax.quantizer import Variables
@@ -19,8 +18,8 @@ from jax_ops.nnx._layers.parameters import assign, read_parameters
 from jax_ops.nnx._quantization import observers, paths
 from jax_ops.nnx._quantization.kinds import QuantEmbed
 from jax_ops.nnx._quantization.observers import KernelRecord, Record
+from jax_ops.nnx._quantization.progress import progress
 
-_SECONDS_BEFORE_PROGRESS = 2
 _check = Checks("calibrate")
 
 
@@ -43,7 +42,8 @@ def calibrate(
         batches: Any iterable, which is read once. It may be empty if only weights are quantised.
         call: `call(model, batch)` runs one batch. The default is `model(batch)`.
         method: "minmax", "mse" or "lsq", as in `LSQ`. None follows each layer's `init`.
-        overwrite: Whether to discard steps that training has learned, which is otherwise an error.
+        overwrite: Whether to discard steps that training or `fit_rounding` has found, which is
+            otherwise an error.
 
     Examples:
         >>> model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
@@ -56,12 +56,10 @@ def calibrate(
     paths.check_model(_check, model)
     if method is not None:
         _check.choice("method", method, METHODS)
-    if hasattr(batches, "shape") or isinstance(batches, Mapping) or not _can_iterate(batches):
-        expected = "be an iterable of batches, such as [x] for a single one"
-        _check.refuse("batches", expected, type(batches).__name__, TypeError)
+    check_batches(_check, batches)
     if not (quantizers := paths.modules(model, LSQ)):
         _check.refuse("model", "have a quantised layer (see quantize_model)", "none")
-    _refuse_failed_arrays(model)
+    refuse_failed_arrays(_check, model)
     if not _check.flag("overwrite", overwrite):
         _refuse_learned_steps(quantizers)
     copy, records = observers.attach(model, method)
@@ -69,27 +67,34 @@ def calibrate(
         _warn_of_unused(model, records)
     elif not all(isinstance(record, KernelRecord) for record in records.values()):
         _check.refuse("batches", "hold a batch, since inputs are quantised", "none")
-    fitted = {path: own.statistics() for path, own in _progress(records.items(), "Fitting steps")}
+    fitted = {path: own.statistics() for path, own in progress(records.items(), "Fitting steps")}
     for path, statistics in fitted.items():
         if statistics is not None:
             _store(quantizers[path], statistics)
 
 
-def _refuse_failed_arrays(model: nnx.Module) -> None:
+def check_batches(check: Checks, batches: Any) -> None:
+    can_iterate = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if hasattr(batches, "shape") or isinstance(batches, Mapping) or not can_iterate:
+        expected = "be an iterable of batches, such as [x] for a single one"
+        check.refuse("batches", expected, type(batches).__name__, TypeError)
+
+
+def refuse_failed_arrays(check: Checks, model: nnx.Module) -> None:
     """Otherwise the error that asked for calibration would come again from here."""
     try:
         jax.block_until_ready(nnx.state(model))
     except jax.errors.JaxRuntimeError as error:
         raise ValueError(
-            "calibrate: `nnx.jit` has replaced the model's arrays by those of a call that failed. "
-            "Quantise or restore the model again, and calibrate it before you call it."
+            f"{check.op}: `nnx.jit` has replaced the model's arrays by those of a call that "
+            "failed. Quantise or restore the model again, and calibrate it before you call it."
         ) from error
 
 
 def _refuse_learned_steps(quantizers: Mapping[str, LSQ]) -> None:
     for path, lsq in quantizers.items():
         if any(parameter.any() for parameter in read_parameters(lsq).values()):
-            expected = "be True to replace the steps that training has learned"
+            expected = "be True to replace the steps that training or `fit_rounding` has found"
             _check.refuse("overwrite", expected, f"False, and a learned step in {path!r}")
 
 
@@ -98,7 +103,7 @@ def _observe(
 ) -> int:
     """Returns the number of batches."""
     count = 0
-    for batch in _progress(batches, "Calibrating"):
+    for batch in progress(batches, "Calibrating"):
         jax.block_until_ready(call(copy, batch))
         jax.effects_barrier()
         count += 1
@@ -106,14 +111,6 @@ def _observe(
         for record in records.values():
             record.join_processes()
     return count
-
-
-def _can_iterate(batches: Any) -> bool:
-    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-
-
-def _progress(items: Any, title: str) -> Any:
-    return tqdm(items, title, leave=False, delay=_SECONDS_BEFORE_PROGRESS)
 
 
 def _warn_of_unused(model: nnx.Module, records: Mapping[str, Record]) -> None:

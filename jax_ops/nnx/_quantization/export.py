@@ -16,6 +16,7 @@ from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.kernel_steps import check_fit
 from jax_ops.nnx._quantization.kinds import QuantEmbed
+from jax_ops.nnx._quantization.progress import progress
 from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
 
 Arrays = dict[str, np.ndarray]
@@ -34,7 +35,8 @@ def export_quantized(model: nnx.Module) -> dict[str, Arrays]:
     """
     check = Checks("export_quantized")
     layers = quantized_layers(check, model)
-    return {path: export_layer(check, path, layer) for path, layer in layers.items()}
+    items = progress(layers.items(), "Exporting layers")
+    return {path: export_layer(check, path, layer) for path, layer in items}
 
 
 def quantized_layers(check: Checks, model: nnx.Module) -> dict[str, Quantized]:
@@ -64,7 +66,9 @@ def export_layer(check: Checks, path: str, layer: Quantized) -> Arrays:
         check.refuse(name, "have a mask of zeros and ones", "other values")
     if not all(np.isfinite(array).all() for array in (layer._weights[...], *arrays.values())):
         check.refuse(name, "have finite weights and steps", "some that are not")
-    check_fit(check, name, layer, arrays["step"].reshape(layer.weight_quantizer.fitted.shape))
+    # Steps that were not set have just been made for these weights.
+    if (fitted := np.asarray(layer.weight_quantizer.fitted[...])).any():
+        check_fit(check, name, layer, arrays["step"].reshape(fitted.shape))
     return arrays
 
 

@@ -43,19 +43,22 @@ def empty(steps: int, bins: int) -> Summary:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def summarise(x: jax.Array, sharing: Sharing, bins: int) -> Summary:
-    """Values that are not finite become zeros, which every grid holds, and which get no bin."""
+def summarise(x: jax.Array, sharing: Sharing, bins: int, weights: Any = 1) -> Summary:
+    """Values that are not finite become zeros, which every grid holds, and which get no bin.
+
+    Each value counts in its bin with its weight.
+    """
     axes = sharing.shared_axes
     elements = sharing.group(jnp.isfinite(x).astype(jnp.float32)).sum(axes)
     x = sharing.group(jnp.where(jnp.isfinite(x), x, 0)).astype(jnp.float32)
     low, high = x.min(axes, initial=0), x.max(axes, initial=0)
     _, exponent = jnp.frexp(jnp.maximum(jnp.maximum(high, -low), LEAST_STEP))
-    counts = jnp.zeros((low.size, bins), jnp.int32)
+    counts = jnp.zeros((low.size, bins), jnp.result_type(weights))
     if bins:
         bins_in_one = jnp.ldexp(jnp.full_like(low, bins / 2), -exponent)
         places = jnp.floor(x * sharing.align(bins_in_one)).astype(jnp.int32) + bins // 2
         rows = sharing.align(jnp.arange(low.size, dtype=jnp.int32).reshape(low.shape))
-        counts = counts.at[rows, places].add((x != 0).astype(jnp.int32))
+        counts = counts.at[rows, places].add(jnp.where(x != 0, weights, 0))
     columns = low, high, jnp.abs(x).sum(axes), elements, exponent
     return Summary(*(column.ravel() for column in columns), counts)  # type: ignore[call-arg]
 

@@ -18,6 +18,14 @@ _MOST_EXCESS = 1.5
 # Further shares of the weights' norm. An optimiser has moved them once since training last saw
 # them, and the few weights of one step vary more than a whole kernel does.
 _MARGIN, _MARGIN_AFTER_TRAINING, _MARGIN_OF_ONE_STEP = 0.01, 0.1, 0.2
+# The parameter of a step for which `fit_rounding` chose the codes. It is all but 0, yet counts as
+# learned. So `calibrate` does not discard the step unasked, and a checkpoint without it is refused.
+FITTED = -(2.0**-20)
+
+
+def is_fitted(layer: Quantized) -> bool:
+    """Whether the kernel holds the rounded values of `fit_rounding`, and no training followed."""
+    return bool((np.asarray(layer.weight_quantizer.log_scale[...]) == FITTED).any())
 
 
 def check_fit(check: Checks, name: str, layer: Quantized, step: jax.Array) -> None:

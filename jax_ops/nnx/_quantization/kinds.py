@@ -1,6 +1,7 @@
 """The quantised form of each layer that `quantize_model` knows."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -85,7 +86,7 @@ class _QuantizedOnOctree(Quantized):
         return 1
 
     def __call__(self, x: Any, octree: Octree, depth: int) -> jax.Array:  # type: ignore[override]
-        if self.input_quantizer is not None:
+        if self._needs_its_input:
             # Padding may hold anything, and must reach neither the step nor its gradient.
             x, _ = parse_features(Checks(type(self).__name__), x, octree, depth, self.nonempty)
             x = jnp.where(octree.mask(depth, self.nonempty)[:, None], x, 0)
@@ -119,8 +120,8 @@ class QuantBlockLayer(Quantized, Parameters):
         return read_parameters(self._stand_in())
 
     @property
-    def input_hook(self) -> LSQ | None:
-        return self.input_quantizer
+    def input_hook(self) -> Callable[[jax.Array], jax.Array] | None:
+        return self._quantize_input if self._needs_its_input else None
 
 
 class Form(NamedTuple):

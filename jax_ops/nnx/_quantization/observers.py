@@ -148,7 +148,7 @@ def attach(model: nnx.Module, method: Method | None) -> tuple[nnx.Module, dict[s
         if id(lsq) in layer_paths:
             layer = layer_paths[id(lsq)]
             paths.change_class(lsq, _KernelObserver)
-            lsq.original = _statistic_like(layers[layer]._weights)
+            lsq.original = statistic_like(layers[layer]._weights)
             records[path] = KernelRecord(own, as_used[layer])
         else:
             paths.change_class(lsq, _InputObserver)
@@ -164,10 +164,10 @@ def _number_steps(lsq: Any) -> None:
     it does every variable, so each turn still tells the record whose values it brings.
     """
     steps = lsq._stored["fitted"]
-    lsq.rows = _statistic_like(lsq.fitted)
+    lsq.rows = statistic_like(lsq.fitted)
     assign(lsq.rows, np.arange(steps.size, dtype=np.int32).reshape(steps.shape))
 
 
-def _statistic_like(variable: nnx.Variable[jax.Array]) -> nnx.BatchStat[jax.Array]:
+def statistic_like(variable: nnx.Variable[jax.Array]) -> nnx.BatchStat[jax.Array]:
     """With its value and its sharding, but not a parameter, which a wrapper might rewrite."""
     return nnx.BatchStat(variable[...], **variable.get_metadata() | {"eager_sharding": False})

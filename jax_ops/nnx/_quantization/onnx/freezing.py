@@ -14,8 +14,9 @@ from jax_ops.nnx._layers.lsq import LSQ
 from jax_ops.nnx._layers.parameters import read_parameters
 from jax_ops.nnx._layers.quantized import Quantized
 from jax_ops.nnx._quantization import paths
-from jax_ops.nnx._quantization.export import export_layer
+from jax_ops.nnx._quantization.export import export_layer, for_each_in_stack
 from jax_ops.nnx._quantization.onnx import plugins
+from jax_ops.nnx._quantization.progress import progress
 from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
 
 _check = Checks("to_onnx")
@@ -38,15 +39,37 @@ class _Unset(LSQ):
         _check.refuse(f"the layer {self.path!r}", expected, "neither")
 
 
+class _Settled(LSQ):
+    """Its steps are set. The code that would set them takes most of a model's time to compile."""
+
+    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
+        own = self._quantizer
+        x = own.check_input(quantizer.cast_input(self, x), self.fitted.shape)
+        return own(x, self._initial, read_parameters(self))
+
+
 def in_evaluation(model: nnx.Module) -> nnx.Module:
     """A copy in evaluation mode, which refuses to use a step that is not set."""
     copy = nnx.clone(model)
     copy.eval()
     for path, lsq in activation_quantizers(copy).items():
-        if not lsq._quantizer.is_set(lsq._initial).any():
+        is_set = lsq._quantizer.is_set(lsq._initial)
+        if not is_set.any():
             paths.change_class(lsq, _Unset)
             lsq.path = path.removesuffix(".input_quantizer")
+        elif is_set.all() and type(lsq) is LSQ:
+            paths.change_class(lsq, _Settled)
+    as_used = paths.modules(with_kernels_as_used(copy), Quantized)
+    for path, layer in progress(paths.modules(copy, Quantized).items(), "Setting steps"):
+        for name, value in for_each_in_stack(_kernels_statistics, as_used[path]).items():
+            getattr(layer.weight_quantizer, name).set_value(value)
+        paths.change_class(layer.weight_quantizer, _Settled)
     return copy
+
+
+def _kernels_statistics(layer: Quantized) -> quantizer.Variables:
+    lsq = layer.weight_quantizer
+    return lsq._quantizer.to_stored(lsq._observe(layer._weights[...], is_training=False))
 
 
 class _Unrounded(LSQ):
@@ -102,7 +125,7 @@ class _FrozenSpectralNorm(_FrozenWrapper):
 def frozen(model: nnx.Module) -> nnx.Module:
     """A copy for jax2onnx to trace, whose grids and integer weights are constants."""
     copy = nnx.clone(with_kernels_as_used(model))
-    for path, layer in paths.modules(copy, Quantized).items():
+    for path, layer in progress(paths.modules(copy, Quantized).items(), "Exporting layers"):
         _freeze_kernel(path, layer)
     for lsq in activation_quantizers(copy).values():
         if not isinstance(lsq, _Unset):
