@@ -1,1 +1,1 @@
-"""Quantises a published model, fine-tunes it by distillation, and deploys it."""
+"""Quantises a published model from a few unlabelled samples, and measures what it loses."""

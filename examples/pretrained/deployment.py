@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from flax import nnx
 
-from examples.pretrained.task import Predictor, Task, logit_error, predict
+from examples.pretrained.task import Predictor, Task, describe, logit_error, predict
 from jax_ops.nnx import to_onnx
 
 
@@ -33,8 +33,7 @@ def count_integer_layers(path: pathlib.Path) -> tuple[int, int]:
 def compare(
     models: dict[str, nnx.Module], task: Task, example: np.ndarray, prefix: pathlib.Path
 ) -> None:
-    titles = f"integer convolutions  and products  one batch{task.measure:>13}  against JAX"
-    print(f"In onnxruntime:   size  {titles}")
+    print("In onnxruntime:   size  integer convolutions  and products  one batch  against JAX")
     batch = task.held_out[0]
     for name, model in models.items():
         path = prefix.with_name(f"{prefix.name}_{name}.onnx")
@@ -45,7 +44,7 @@ def compare(
         against_jax = logit_error(run(batch), np.asarray(predict(model, batch)))
         print(
             f"{name:<12}{path.stat().st_size / 1e6:7.1f} MB{convolutions:22}{products:14}"
-            f"{seconds * 1e3:8.0f} ms{task.score(run):13.3f}{against_jax:13.2g}",
+            f"{seconds * 1e3:8.0f} ms{against_jax:13.2g}  {describe(task.score(run))}",
             flush=True,
         )
     print()

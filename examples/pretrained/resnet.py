@@ -1,71 +1,60 @@
-"""timm's ResNet-18, and crops of the photographs that come with scikit-image and scikit-learn."""
+"""timm's ResNet-18, scored by its classes on photographs."""
+
+import argparse
 
 import numpy as np
 import safetensors.numpy
-import skimage.data
-import sklearn.datasets
 from flax import nnx
 from huggingface_hub import hf_hub_download
-from PIL import Image
 
+from examples.pretrained import images
 from examples.pretrained.resnet_model import ResNet18
-from examples.pretrained.task import Predictor, Task, logit_error, predict
+from examples.pretrained.task import Predictor, Task, in_batches, logit_error, predict
 from jax_ops.nnx import fold_batch_norm, load_torch_state
 
-REPOSITORY = "timm/resnet18.a1_in1k"
-SIZE = 224  # As the model was trained.
+REPOSITORIES = {"resnet18": "timm/resnet18.tv_in1k", "resnet18-a1": "timm/resnet18.a1_in1k"}
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
+BATCH_SIZE = 8
 
 
-def crops(
-    photographs: list[np.ndarray], rng: np.random.Generator, count: int, size: int
-) -> np.ndarray:
-    images = []
-    for index in rng.integers(len(photographs), size=count):
-        picture = Image.fromarray(photographs[index]).convert("RGB")
-        side = min(picture.size) * rng.uniform(0.3, 1)
-        left, top = (rng.uniform(0, extent - side) for extent in picture.size)
-        crop = np.asarray(picture.resize((size, size), box=(left, top, left + side, top + side)))
-        images.append(crop[:, :: rng.choice([1, -1])])
-    return (np.stack(images).astype(np.float32) / 255 - MEAN) / DEVIATION
+def normalised(pixels: np.ndarray) -> np.ndarray:
+    return (pixels.astype(np.float32) / 255 - MEAN) / DEVIATION
 
 
-def task(small: bool) -> Task:
+def task(name: str, options: argparse.Namespace) -> Task:
+    photographs = images.load(options.images, *((32, 32) if options.small else (256, 400)))
+    seen = in_batches(normalised(photographs.seen), BATCH_SIZE)
+    held_out = in_batches(normalised(photographs.held_out), BATCH_SIZE)
+
     model = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
-    state = safetensors.numpy.load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
-    load_torch_state(model, state)
+    weights = hf_hub_download(REPOSITORIES[name], "model.safetensors")
+    load_torch_state(model, safetensors.numpy.load_file(weights))
     model.eval()
-
-    china, flower = sklearn.datasets.load_sample_images().images
-    names = "astronaut", "coffee", "immunohistochemistry", "camera", "coins", "grass", "brick"
-    seen = [china, *(getattr(skimage.data, name)() for name in names)]
-    unseen = [
-        flower,
-        skimage.data.chelsea(),
-        skimage.data.rocket(),
-        skimage.data.stereo_motorcycle()[0],
-    ]
-    rng = np.random.default_rng(1)
-    held_out = [crops(unseen, rng, 8, SIZE) for _ in range(2 if small else 8)]
-    model = fold_batch_norm(model, held_out[0])
+    model = fold_batch_norm(model, seen[0][:1])
     expected = np.concatenate([predict(model, batch) for batch in held_out])
 
-    def score(other: Predictor) -> float:
-        return logit_error(np.concatenate([other(batch) for batch in held_out]), expected)
+    def score(other: Predictor) -> dict[str, float]:
+        logits = np.concatenate([other(batch) for batch in held_out])
+        scores = {"agreement, %": 100 * np.mean(logits.argmax(1) == expected.argmax(1))}
+        if photographs.labels is not None:
+            scores["top-1, %"] = 100 * np.mean(logits.argmax(1) == photographs.labels)
+        return scores | {"logit error": logit_error(logits, expected)}
+
+    def draw_to_train(rng: np.random.Generator) -> np.ndarray:
+        """The fit has already learned what the photographs themselves can teach."""
+        return normalised(images.random_crops(photographs.seen, rng, BATCH_SIZE))
 
     # The first and the last layer are small, and suffer most.
-    ends = {"conv1": {"weight_bits": 8}, "fc": {"weight_bits": 8}}
+    ends = {"weight_bits": 8} | ({} if options.input_bits == 0 else {"input_bits": 8})
     return Task(
         model,
-        lambda rng: crops(seen, rng, 8, SIZE),
-        lambda rng: crops(seen, rng, 8, SIZE // 2),  # Four times as many steps in the same time.
+        f"{len(photographs.seen)} + {len(photographs.held_out)} {photographs.source}",
+        seen,
         held_out,
-        "logit error",
         score,
-        at_8_bits={"input_bits": 8},
-        at_few_bits={"input_bits": 8, "overrides": ends},
-        tries_8_bits=True,
+        input_bits=8,
+        overrides={"conv1": ends, "fc": ends},
+        draw_to_train=draw_to_train,
         distance=lambda logits, targets: ((logits - targets) ** 2).mean(),
         learning_rate=5e-5,
-        steps=100,
     )

@@ -1,7 +1,6 @@
 """The examples on published models, which are downloaded from Hugging Face."""
 
 import functools
-import importlib
 
 import jax
 import numpy as np
@@ -10,63 +9,80 @@ import safetensors.numpy
 from flax import nnx
 
 from examples.diffusion import unet
-from examples.pretrained.task import predict
-from jax_ops.nnx import calibrate, quantize_model
+from examples.pretrained.task import logit_error, predict
+from jax_ops.nnx import calibrate, fit_rounding, quantize_model, to_onnx
 from tests.project.running import numbers, run_example
+from tests.support import distilgpt2
 from tests.support.arrays import normal
 from tests.support.outside import peer, published
 
 DDPM_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
-def downloaded(module, *files):
-    """The example's module for one model, once its files are here."""
+def needs_the_extras():
     pytest.importorskip("jax2onnx", reason="the extra onnx is not installed")
     pytest.importorskip("tokenizers", reason="the extra pretrained is not installed")
-    task = importlib.import_module(f"examples.pretrained.{module}")
-    for file in ("model.safetensors", *files):
-        published(task.REPOSITORY, file)
-    return task
 
 
-def run_pretrained(folder, model):
-    """Its output, and its scores: in float32, at 8 bits, at 4 bits, and then fine-tuned."""
-    arguments = "--model", model, "--small", "--steps", "3"
-    output = run_example(folder, "pretrained", *arguments, optimised=False)
+def run_pretrained(folder, measure, *arguments):
+    """On what packages ship. Gives its output, and a measure for each form of the model."""
+    output = run_example(folder, "pretrained", "--small", *arguments, JAX_OPS_DATA="")
     assert "100.0% of the weights are quantised" in output
-    return output, numbers(r"^(?:float32|\d bits, \S+) +(\S+)$", output)
+    return output, numbers(rf"{measure}: (\S+)", output)
 
 
-def test_resnet18_keeps_its_logits_at_8_bits_and_runs_on_integers(tmp_path):
-    downloaded("resnet")
-    output, (exact, at_8_bits, at_4_bits, fine_tuned) = run_pretrained(tmp_path, "resnet18")
+def test_resnet18_is_fitted_at_4_bits_and_runs_on_integers(tmp_path):
+    needs_the_extras()
+    published("timm/resnet18.tv_in1k", "model.safetensors")
+    arguments = "--model", "resnet18", "--steps", "2", "--onnx"
+    output, errors = run_pretrained(tmp_path, "logit error", *arguments)
+    exact, calibrated, fitted, fine_tuned, deployed = errors
     # A model that was not quantised at all would have no error.
-    assert exact == 0 and 0.05 < at_8_bits < 0.17
-    assert at_8_bits < fine_tuned < at_4_bits < 1.3
-    ((size, convolutions, error, against_jax),) = numbers(
-        r"^8_bits +(\S+) MB +(\d+) +\d+ +\d+ ms +(\S+) +(\S+)", output
+    assert exact == 0 and 0.05 < fitted < 0.6 * calibrated
+    assert fine_tuned < 1.1 * fitted and abs(deployed - fine_tuned) < 0.03
+    ((size, convolutions, against_jax),) = numbers(
+        r"^W4A8 +(\S+) MB +(\d+) +\d+ +\d+ ms +(\S+)", output
     )
-    assert abs(error - at_8_bits) < 0.03 and against_jax < 0.12
-    assert size < 13 and convolutions == 20
+    assert size < 13 and convolutions == 20 and against_jax < 0.12
 
 
-def test_distilgpt2_keeps_its_perplexity_in_jax_and_in_onnxruntime(tmp_path):
-    downloaded("gpt2", "tokenizer.json")
-    output, (exact, at_8_bits, at_4_bits, fine_tuned) = run_pretrained(tmp_path, "distilgpt2")
-    assert exact < 150 and exact < at_8_bits < 1.06 * exact
-    assert exact < at_4_bits < 1.2 * exact and fine_tuned < at_4_bits
-    ((size, deployed, against_jax),) = numbers(r"^4_bits +(\S+) MB .* ms +(\S+) +(\S+)", output)
-    assert size < 65 and abs(deployed - fine_tuned) < 0.01 and against_jax < 1e-5
+def test_smollm2_is_fitted_at_4_bits(tmp_path):
+    needs_the_extras()
+    for file in ("model.safetensors", "tokenizer.json"):
+        published("HuggingFaceTB/SmolLM2-135M-Instruct", file)
+    _, (exact, calibrated, fitted) = run_pretrained(tmp_path, "perplexity", "--model", "smollm2")
+    assert exact < 40 and 0 < fitted - exact < 0.7 * (calibrated - exact)
 
 
-def test_distilgpt2s_linear_layers_keep_its_perplexity_at_8_bits(
+def test_distilgpt2_keeps_its_perplexity_in_jax_and_in_onnxruntime(
     standard_promotion, quick_compiles
 ):
-    own, rng = downloaded("gpt2", "tokenizer.json").task(small=True), np.random.default_rng(0)
-    quantized = quantize_model(own.model, weight_bits=8, input_bits=8, kinds="linear")
-    calibrate(quantized, [own.draw_to_calibrate(rng) for _ in range(2)])
-    exact, rounded = (own.score(functools.partial(predict, m)) for m in (own.model, quantized))
-    assert 0 < abs(rounded - exact) < 0.03 * exact
+    needs_the_extras()
+    import onnxruntime
+    from tokenizers import Tokenizer
+
+    from examples.pretrained import smollm, texts
+
+    tokenizer = Tokenizer.from_file(published(distilgpt2.REPOSITORY, "tokenizer.json")).compile()
+    rows = np.int32(tokenizer.encode(texts.pythons_manual()).ids[:2048]).reshape(-1, 2, 64)
+    model, seen, unseen = distilgpt2.load(), list(rows[:8]), list(rows[8:])
+    exact = smollm.perplexity(functools.partial(predict, model), unseen)
+    for kinds, most in [("linear", 0.03), ("all", 0.06)]:
+        quantized = quantize_model(model, weight_bits=8, input_bits=8, kinds=kinds)
+        calibrate(quantized, seen[:2])
+        rounded = smollm.perplexity(functools.partial(predict, quantized), unseen)
+        assert 0 < abs(rounded - exact) < most * exact
+
+    quantized = quantize_model(model, weight_bits=4)
+    nearest = smollm.perplexity(functools.partial(predict, quantized), unseen)
+    fit_rounding(quantized, seen)
+    fitted = smollm.perplexity(functools.partial(predict, quantized), unseen)
+    assert fitted < nearest < 1.2 * exact
+    file = to_onnx(quantized, seen[0]).SerializeToString()
+    (logits,) = onnxruntime.InferenceSession(file).run(None, {"in_0": unseen[0]})
+    assert (
+        len(file) < 65e6 and logit_error(logits, np.asarray(predict(quantized, unseen[0]))) < 1e-5
+    )
 
 
 def test_the_published_ddpm_samples_and_fine_tunes(tmp_path):

@@ -86,6 +86,33 @@ def test_fewer_samples_than_features_do_no_harm(rows, rng):
     assert fitted < 1.1 * nearest
 
 
+@pytest.mark.parametrize("share", [0.6, 0.97])
+def test_a_majority_of_quiet_rows_does_not_drown_the_others(share, rng):
+    x = correlated(rng, (6000, 32))
+    x[rng.uniform(size=len(x)) < share] *= 0.01
+    batches = [x[:3000]], [x[3000:]]
+    nearest, fitted = errors_of(mlp(32, 32, 32), *batches, weight_bits=8, input_bits=8)
+    assert fitted < 1.1 * nearest
+
+
+def test_repeated_rows_and_padding_are_not_taken_for_more_samples(rng):
+    model, x = mlp(32, 32, 32), correlated(rng, (3000, 32))
+    nearest, fitted = errors_of(model, [np.tile(x[:8], (375, 1))], [x], weight_bits=4)
+    assert fitted < 1.1 * nearest
+    _, alone = errors_of(model, [x[:300]], [x], weight_bits=4)
+    padded = np.concatenate([x[:300], np.tile(x[300], (2700, 1))])
+    assert errors_of(model, [padded], [x], weight_bits=4)[1] < 1.1 * alone
+
+
+def test_it_needs_no_implicit_promotion(rng):
+    rngs, x = nnx.Rngs(0), correlated(rng, (600, 16))
+    model = nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs))
+    x[:, 3] *= 50
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        nearest, fitted = errors_of(model, [x], [x], weight_bits=3, input_bits=8)
+    assert fitted < nearest
+
+
 def test_dead_constant_and_repeated_features_keep_their_weights_for_other_inputs(rng):
     model, x = mlp(64, 64, 64), correlated(rng, (900, 64))
     x[:, :20], x[:, 20:25], x[:, 25:30] = 0, 3, x[:, 30:35]
@@ -228,6 +255,7 @@ def skipping_the_last(model, x):
         ),
         (lambda x: [x], lambda m, x: m.layers[0](x), ValueError, r"never called: \['layers.2'\]"),
         (lambda x: [x], skipping_the_last, ValueError, r"never called: \['layers.2'\]"),
+        (lambda x: [x], lambda m, x: x, ValueError, "the model that it is given"),
         (lambda x: [x], in_a_loop, ValueError, "'layers.0' outside a `while`"),
         (lambda x: [x], lambda m, x: float(m(x).sum()), TypeError, "one that `jit` can trace"),
     ],

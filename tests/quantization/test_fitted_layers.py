@@ -310,6 +310,20 @@ def test_no_factor_moves_where_it_would_change_a_result(call, rng):
     assert_equal(quantized.norm.scale[...], model.norm.scale[...])
 
 
+def test_features_that_a_method_returns_keep_their_scale_though_the_call_drops_them(rng):
+    class Classifier(Block):
+        def features(self, x):
+            return self.norm(x)
+
+        def __call__(self, x):
+            return self.down(self.up(self.features(x)))
+
+    model, x = with_outliers(Classifier(nnx.Rngs(0))), normal(rng, (600, 16))
+    quantized = quantize_model(model, weight_bits=8, input_bits=8)
+    fit_rounding(quantized, [x], call=nnx.jit(lambda model, x: model(x).sum()))
+    assert_equal(quantized.features(x), model.features(x))
+
+
 def test_the_report_shows_the_layer_that_hurts_and_not_those_after_it(rng):
     model = nnx.Sequential(
         Block(nnx.Rngs(0)), with_outliers(Block(nnx.Rngs(1))), Block(nnx.Rngs(2))

@@ -80,8 +80,8 @@ def quantization_report(
 ) -> QuantizationReport:
     """Each layer's bits, weights and rounding error, and the share of weights that is quantised.
 
-    With batches, it also gives what rounding does to each layer's input and output. Every layer gets
-    the float model's input for that, so the one that hurts stands out from those after it.
+    With batches, it also gives what rounding does to each layer's input and output. Every layer
+    gets the float model's input for that, so the one that hurts stands out from those after it.
 
     It changes nothing. A step that is not set yet counts as the weights or batches would set it.
 

@@ -119,7 +119,8 @@ class _Search:
         return steps, codes * self.spread(steps) - target
 
     def _sweep(self, matrices: jax.Array, steps: jax.Array, errors: jax.Array) -> jax.Array:
-        coupling = matrices / _diagonal(matrices) - jnp.eye(self.layout.features, dtype=steps.dtype)
+        identity = jnp.eye(self.layout.features, dtype=steps.dtype)[None]
+        coupling = matrices / _diagonal(matrices) - identity
         arrays = coupling, self.problem.target, self.spread(steps), errors
         return each_group(functools.partial(_sweep, self.codes), *arrays)
 

@@ -31,6 +31,9 @@ def fit_rounding(model: nnx.Module, batches: Iterable[Any], *, call: Call | None
     then hold their rounded values, from which fine-tuning can start. After an error or an
     interruption, the model is as it was.
 
+    With `input_bits`, a huge feature may be scaled down in the norm or layer that makes it, and up
+    in the kernels that read it. What `call` or a method of the model returns is never rescaled.
+
     Args:
         model: From `quantize_model`, and not yet trained or fitted. It is changed in place.
         batches: A few hundred images, or some thousands of tokens. Any iterable, which is read
@@ -51,6 +54,9 @@ def fit_rounding(model: nnx.Module, batches: Iterable[Any], *, call: Call | None
     # Everything happens in copies, which share the model's arrays until they replace them.
     copy = nnx.clone(model)
     survey, traced = _trace(copy, held, call, with_loose_quantizers=False)
+    if not survey.kernels:
+        expected = "call the layers of the model that it is given as its first argument"
+        _check.refuse("call", expected, "one in which they were never called")
     if unused := survey.unused():
         refuse_unused(_check, unused)
     if any(layer.input_bits for layer in survey.layers.values()):

@@ -31,6 +31,7 @@ class KernelFitter:
     def __init__(self, check: Checks, survey: Survey, sampler: Sampler) -> None:
         self._check, self._survey, self._sampler = check, survey, sampler
         self._streams = sampler.streams
+        self._input_steps: dict[Member, float] = {}
         self._streams.unfitted = {member for own in survey.kernels for member in own.members}
 
     def fit(self, kernel: Kernel) -> None:
@@ -71,6 +72,7 @@ class KernelFitter:
             name: array[0] for name, array in histograms.statistics(summary, own, "mse").items()
         }
         self._store(member, quantizer, own.to_stored(found))
+        self._input_steps[member] = float(found["scale"])
         rounding = functools.partial(lsq, scale=found["scale"], zero_point=found["zero_point"])
         rounding = self._streams.roundings["input", member] = functools.partial(
             rounding, **own.arguments
@@ -94,6 +96,7 @@ class KernelFitter:
             problem, means = least_squares.pose(
                 samples,
                 layout.to_matrices(weights),
+                self._input_steps.get(member, 0.0),
                 has_bias=bias is not None,
                 is_looked_up=len(kernel.reads) > len(kernel.inputs),
                 refits=samples.rounded is not samples.exact or samples.shortfall is not None,

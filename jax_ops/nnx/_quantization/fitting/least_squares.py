@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_ops.nnx._quantization.fitting.row_weights import typical_of, unit_of, weigh_rows
 from jax_ops.nnx._quantization.replay.samples import Samples
 
-# No row counts for more than so many typical ones. A language model has a few tokens whose inputs
-# are a thousand times the others', and a norm then scales their errors away.
-_HEAVIEST_ROW = 2
 # Damping holds the weights near their float values, against the chance in the samples. These are
 # shares of a feature's energy: the least, and what is added for each feature per row.
 _LEAST_DAMPING, _DAMPING_FOR_FEW_ROWS, _DAMPING_OF_TRIAL = 0.002, 3, 0.1
@@ -60,34 +58,30 @@ def each_group(function: Callable[..., Any], *arrays: Any) -> Any:
     return jax.tree.map(lambda array: array[None], results)
 
 
-@jax.jit
-def row_weights(samples: Samples) -> jax.Array:
-    """`(rows, 1)`. They sum to 1."""
-    energy = jnp.square(samples.exact / _unit_of(samples.exact)).sum((0, 2))[:, None]
-    most = _HEAVIEST_ROW * _typical(energy)
-    weights = jnp.where(samples.is_real[0], most / jnp.maximum(energy, most), 0)
-    return weights / jnp.maximum(weights.sum(), 1e-30)
-
-
 @functools.partial(jax.jit, static_argnames=("has_bias", "is_looked_up", "refits"))
 def pose(
-    samples: Samples, matrices: jax.Array, *, has_bias: bool, is_looked_up: bool, refits: bool
+    samples: Samples,
+    matrices: jax.Array,
+    input_step: float,
+    *,
+    has_bias: bool,
+    is_looked_up: bool,
+    refits: bool,
 ) -> tuple[Problem, Means]:
     """`samples.rounded` is what the kernel meets, after the input's quantiser."""
-    weights, unit = row_weights(samples), _unit_of(samples.exact)
-    rows = 1 / jnp.maximum(jnp.square(weights).sum(), 1e-30)
+    (weights, rows), unit = weigh_rows(samples, input_step), unit_of(samples.exact)
 
     def of_group(exact: jax.Array, x: jax.Array, shortfall: Any, matrix: jax.Array) -> Any:
         mean, results = weights[:, 0] @ x, weights[:, 0] @ exact @ matrix
         if shortfall is not None:
             results += weights[:, 0] @ shortfall
         # A bias takes care of the means, so the kernel need not.
-        offsets = (mean, results - mean @ matrix) if has_bias else (0, 0)
+        offsets = (mean[None], (results - mean @ matrix)[None]) if has_bias else (0, 0)
         gram, pull = _moments((weights, exact, x, shortfall), matrix, offsets, unit, refits)
         # The variance of a constant feature is rounding noise, and must not set the scale.
         least_energy = 1e-6 * jnp.square(mean / unit).mean()
         order = jnp.argsort(jnp.diag(gram))
-        typical = jnp.maximum(_typical(jnp.diag(gram)), least_energy)
+        typical = jnp.maximum(typical_of(jnp.diag(gram)), least_energy)
         gram, target = gram[order][:, order] / typical, matrix[order]
         damping = _damping(gram, rows) + is_looked_up * _DAMPING_FOR_LOOKUPS
         if refits:
@@ -155,14 +149,3 @@ def _damping(gram: jax.Array, rows: jax.Array) -> jax.Array:
 
 def _factorise(matrix: jax.Array) -> jax.Array:
     return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def _typical(energies: jax.Array) -> jax.Array:
-    """The median of those that are not zero, or 1."""
-    return jnp.nan_to_num(jnp.nanmedian(jnp.where(energies > 0, energies, jnp.nan)), nan=1)
-
-
-def _unit_of(x: jax.Array) -> jax.Array:
-    """Squares are taken in this unit, since they could overflow or vanish."""
-    largest = jnp.abs(x).max()
-    return jnp.where(largest > 1e-30, largest, 1)

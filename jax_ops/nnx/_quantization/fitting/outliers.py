@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jax_ops._core.checks import Checks
 from jax_ops.nnx._quantization.fitting import scalings
-from jax_ops.nnx._quantization.fitting.least_squares import row_weights
+from jax_ops.nnx._quantization.fitting.row_weights import weigh_rows
 from jax_ops.nnx._quantization.fitting.scalings import Scaling, layout_of
 from jax_ops.nnx._quantization.progress import progress
 from jax_ops.nnx._quantization.replay.layouts import Layout
@@ -66,7 +66,7 @@ def _bits(survey: Survey, kernel: Kernel) -> tuple[int, int | None]:
 def _measure(samples: Samples, channels: int) -> _Channels:
     groups, rows, _ = samples.exact.shape
     x = samples.exact.reshape(groups, rows, -1, channels // groups)
-    energy = (jnp.square(x).mean(2) * row_weights(samples)[None]).sum(1)
+    energy = (jnp.square(x).mean(2) * weigh_rows(samples)[0][None]).sum(1)
     low, high = x.min((1, 2), initial=0), x.max((1, 2), initial=0)
     return _Channels(low.ravel(), high.ravel(), energy.ravel())
 

@@ -7,6 +7,7 @@ rounds.
 import copy
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self
@@ -17,7 +18,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_ops._core.unpromised import Primitive, ad, batching
+from jax_ops._core.unpromised import Primitive, Tracer, ad, batching
 from jax_ops._flax import quantizer
 from jax_ops.nnx._layers.lsq import LSQ
 from jax_ops.nnx._layers.quantized import Quantized
@@ -128,6 +129,29 @@ def _marked_class(own: type) -> type:
     return type(own.__name__, (own, _MarkedLayer), {})
 
 
+@functools.cache
+def _class_with_public_results(own: type) -> type:
+    """What a model's own methods return must keep its meaning, even if `call` drops it."""
+
+    def showing(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            results = method(*args, **kwargs)
+            for leaf in jax.tree.leaves(results):
+                if isinstance(leaf, Tracer) and jnp.issubdtype(leaf.dtype, jnp.floating):
+                    jnp.isnan(leaf)  # The program now has a reader of it, which is never run.
+            return results
+
+        return call
+
+    methods = {
+        name: showing(member)
+        for name, member in inspect.getmembers_static(own, inspect.isfunction)
+        if name == "__call__" or not (name.startswith("_") or hasattr(nnx.Module, name))
+    }
+    return type(own.__name__, (own,), methods)
+
+
 def loose_quantizers(model: nnx.Module) -> dict[str, Any]:
     """The `LSQ`s that are no part of a quantised layer."""
     layers = paths.modules(model, Quantized).values()
@@ -150,4 +174,5 @@ def marked(model: nnx.Module, with_loose_quantizers: bool) -> nnx.Module:
         # A scan slices this as it does every variable, so each turn says whose it is.
         layer._member = observers.statistic_like(layer.weight_quantizer.fitted)
         layer._member.set_value(jnp.arange(math.prod(stack), dtype=np.int32).reshape(stack))
+    paths.change_class(result, _class_with_public_results(result.__class__))
     return result

@@ -1,18 +1,12 @@
-"""distilgpt2, and the prose of Python's own reference manual."""
-
-import pydoc_data.topics
+"""distilgpt2 in NNX: a language model that is built quite unlike the example's."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 import safetensors.numpy
 from flax import nnx
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
-from examples.pretrained.task import Predictor, Task
 from jax_ops.nnx import load_torch_state
+from tests.support.outside import published
 
 REPOSITORY = "distilbert/distilgpt2"
 WIDTH, HEADS, BLOCKS, TOKENS, POSITIONS = 768, 12, 6, 50257, 1024
@@ -70,53 +64,15 @@ class Gpt2(nnx.Module):
         return self.wte.attend(self.ln_f(self.h(x)))
 
 
-def as_torch_layers(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+def as_torch_layers(name: str, array: jax.Array) -> dict[str, jax.Array]:
     """GPT-2 stores its causal masks, and its kernels the other way round than torch's Linear."""
     if name.endswith(".attn.bias"):
         return {}
     return {name: array.T if ".c_" in name else array}
 
 
-@jax.jit
-def surprise(logits: jax.Array, tokens: np.ndarray) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
-
-
-def divergence(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return optax.kl_divergence(jax.nn.log_softmax(logits), jax.nn.softmax(targets)).mean()
-
-
-def task(small: bool) -> Task:
+def load():
     model = nnx.eval_shape(lambda: Gpt2(nnx.Rngs(0)))
-    state = safetensors.numpy.load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    state = safetensors.numpy.load_file(published(REPOSITORY, "model.safetensors"))
     load_torch_state(model, state, "transformer", transform=as_torch_layers)
-    model.eval()
-
-    # Topics repeat each other's paragraphs, and none may be both seen and held out.
-    text = "\n\n".join(pydoc_data.topics.topics.values())
-    paragraphs = dict.fromkeys(" ".join(part.split()) for part in text.split("\n\n"))
-    prose = "\n".join(paragraph for paragraph in paragraphs if len(paragraph) > 200)
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    tokens, length = np.array(tokenizer.encode(prose).ids, np.int32), 32 if small else 128
-    rows = tokens[: len(tokens) // length * length].reshape(-1, length)
-    seen, unseen = np.split(rows, [len(rows) * 3 // 4])
-    count = 2 if small else 12
-    held_out = np.split(np.random.default_rng(1).permutation(unseen)[: 2 * count], count)
-
-    def perplexity(other: Predictor) -> float:
-        return float(np.exp(np.mean([surprise(other(batch), batch) for batch in held_out])))
-
-    return Task(
-        model,
-        lambda rng: rng.choice(seen, 2),
-        lambda rng: rng.choice(seen, 2),
-        held_out,
-        "perplexity",
-        perplexity,
-        at_8_bits={"input_bits": 8},
-        at_few_bits={},
-        tries_8_bits=False,
-        distance=divergence,
-        learning_rate=5e-5,
-        steps=40,
-    )
+    return model
