@@ -30,7 +30,7 @@ run: build $(VENV)/examples.stamp
 	$(BIN)/python -m examples.quickstart
 
 # For instance, `make example NAME=boxes`.
-example: build $(VENV)/$(if $(filter pretrained diffusion,$(NAME)),pretrained,examples).stamp
+example: build $(VENV)/$(if $(filter pretrained chat diffusion,$(NAME)),pretrained,examples).stamp
 	$(BIN)/python -m examples.$(or $(NAME),quickstart) $(ARGS)
 
 # Rebuilds what changed and tests one op, as in `make check OP=lsq`.

@@ -19,6 +19,7 @@ ROLES = {
     "neighbours": set(Role) - {Role.COMPILED},
     "sweep": {Role.OURS, Role.TWIN, Role.FLOOR},
     "odd": {Role.OURS, Role.TWIN},
+    "packed": set(Role),
     "gpu": set(Role),
 }
 _REHEARSAL_SIZE = 1 / 256

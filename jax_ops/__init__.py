@@ -7,6 +7,8 @@ from jax_ops._ops.group_norm.op import group_norm_silu
 from jax_ops._ops.lsq.grid import lsq_init
 from jax_ops._ops.lsq.op import lsq, lsq_quantize
 from jax_ops._ops.prroi.op import prroi_pool, prroi_pool_pyramid
+from jax_ops._ops.quantized_matmul.op import quantized_matmul
+from jax_ops._ops.quantized_matmul.packing import PackedWeight, pack_weight
 from jax_ops._ops.resblock.op import resblock
 from jax_ops._ops.resblock.params import resblock_params_from_torch
 from jax_ops._stored import names as _stored_names
@@ -15,6 +17,7 @@ from jax_ops.octree import Octree, build_octree, octree_conv, octree_deconv, spa
 
 __all__ = [
     "Octree",
+    "PackedWeight",
     "build_octree",
     "dropout",
     "dropout_mask",
@@ -27,8 +30,10 @@ __all__ = [
     "octree",
     "octree_conv",
     "octree_deconv",
+    "pack_weight",
     "prroi_pool",
     "prroi_pool_pyramid",
+    "quantized_matmul",
     "resblock",
     "resblock_params_from_torch",
     "sparse_conv",

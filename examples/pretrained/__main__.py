@@ -33,8 +33,7 @@ Scores = dict[str, dict[str, float]]  # By the form of the model, and by the mea
 def train_step(
     student: Any, teacher: Any, optimizer: nnx.Optimizer, batch: np.ndarray, distance: Distance
 ) -> jax.Array:
-    targets = teacher(batch)
-    loss, gradients = nnx.value_and_grad(lambda model: distance(model(batch), targets))(student)
+    loss, gradients = nnx.value_and_grad(distance)(student, teacher, batch)
     optimizer.update(student, gradients)
     return loss
 

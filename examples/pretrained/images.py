@@ -40,7 +40,7 @@ def load(folder: pathlib.Path | None, most_seen: int, most_held_out: int) -> Pho
     second.append(skimage.data.stereo_motorcycle()[0])
     source = "crops of the photographs in scikit-image and scikit-learn"
     rng = np.random.default_rng(0)
-    parts = random_crops(first, rng, most_seen), random_crops(second, rng, most_held_out)
+    parts = _random_crops(first, rng, most_seen), _random_crops(second, rng, most_held_out)
     return Photographs(source, *parts)
 
 
@@ -79,7 +79,7 @@ def _read(files: list[pathlib.Path]) -> np.ndarray:
     return np.stack(squares)
 
 
-def random_crops(photographs: Any, rng: np.random.Generator, count: int) -> np.ndarray:
+def _random_crops(photographs: Any, rng: np.random.Generator, count: int) -> np.ndarray:
     """Squares of at least half a photograph's side. Half are mirrored."""
     crops = []
     for index in rng.integers(len(photographs), size=count):

@@ -1,7 +1,9 @@
 """timm's ResNet-18, scored by its classes on photographs."""
 
 import argparse
+from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 from flax import nnx
@@ -14,11 +16,19 @@ from jax_ops.nnx import fold_batch_norm, load_torch_state
 
 REPOSITORIES = {"resnet18": "timm/resnet18.tv_in1k", "resnet18-a1": "timm/resnet18.a1_in1k"}
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
-BATCH_SIZE = 8
+BATCH_SIZE, TRAINING_SIZE = 8, 160
 
 
 def normalised(pixels: np.ndarray) -> np.ndarray:
     return (pixels.astype(np.float32) / 255 - MEAN) / DEVIATION
+
+
+def distance(student: ResNet18, teacher: ResNet18, batch: Any) -> jax.Array:
+    """Of the logits, and of those at each place in the image, which teach far more in a step."""
+    found, wanted = student.features(batch), teacher.features(batch)
+    of_image = student.fc(found.mean((1, 2))) - teacher.fc(wanted.mean((1, 2)))
+    of_places = (found - wanted) @ teacher.fc.kernel[...]
+    return (of_image**2).mean() + 0.3 * (of_places**2).mean()
 
 
 def task(name: str, options: argparse.Namespace) -> Task:
@@ -41,8 +51,13 @@ def task(name: str, options: argparse.Namespace) -> Task:
         return scores | {"logit error": logit_error(logits, expected)}
 
     def draw_to_train(rng: np.random.Generator) -> np.ndarray:
-        """The fit has already learned what the photographs themselves can teach."""
-        return normalised(images.random_crops(photographs.seen, rng, BATCH_SIZE))
+        """Smaller parts of the photographs, which are quicker, and new to the fitted model."""
+        parts = []
+        for image in rng.choice(photographs.seen, BATCH_SIZE):
+            top, left = rng.integers(images.SIZE - TRAINING_SIZE + 1, size=2)
+            part = image[top : top + TRAINING_SIZE, left : left + TRAINING_SIZE]
+            parts.append(part[:, :: rng.choice([1, -1])])
+        return normalised(np.stack(parts))
 
     # The first and the last layer are small, and suffer most.
     ends = {"weight_bits": 8} | ({} if options.input_bits == 0 else {"input_bits": 8})
@@ -55,6 +70,6 @@ def task(name: str, options: argparse.Namespace) -> Task:
         input_bits=8,
         overrides={"conv1": ends, "fc": ends},
         draw_to_train=draw_to_train,
-        distance=lambda logits, targets: ((logits - targets) ** 2).mean(),
-        learning_rate=5e-5,
+        distance=distance,
+        learning_rate=1e-4,
     )

@@ -35,7 +35,10 @@ class ResNet18(nnx.Module):
         self.layer3, self.layer4 = stage(128, 256), stage(256, 512)
         self.fc = nnx.Linear(512, 1000, rngs=rngs)
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def features(self, images: jax.Array) -> jax.Array:
         x = nnx.relu(self.bn1(self.conv1(images)))
         x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
-        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((1, 2)))
+        return self.layer4(self.layer3(self.layer2(self.layer1(x))))
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.fc(self.features(images).mean((1, 2)))

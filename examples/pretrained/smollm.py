@@ -1,6 +1,9 @@
 """SmolLM2-135M, scored by its perplexity."""
 
 import argparse
+import functools
+import pathlib
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,21 +32,33 @@ def perplexity(model: Predictor, batches: list[np.ndarray]) -> float:
     return float(np.exp(np.concatenate([surprise(model(x), x) for x in batches]).mean()))
 
 
-def divergence(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return optax.kl_divergence(jax.nn.log_softmax(logits), jax.nn.softmax(targets)).mean()
+def divergence(student: SmolLm, teacher: SmolLm, tokens: Any) -> jax.Array:
+    found, wanted = jax.nn.log_softmax(student(tokens)), jax.nn.softmax(teacher(tokens))
+    return optax.kl_divergence(found, wanted).mean()
 
 
-def task(name: str, options: argparse.Namespace) -> Task:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    sizes = (128, 8, 8) if options.small else (256, 32, 8)
-    rows = texts.load(options.text, lambda text: tokenizer.encode(text).ids, *sizes)
-    held_out = in_batches(rows.held_out, BATCH_SIZE)
+@functools.cache
+def load_tokenizer() -> Tokenizer:
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
+
+def load_model() -> SmolLm:
     model = nnx.eval_shape(lambda: SmolLm(nnx.Rngs(0)))
     weights = hf_hub_download(REPOSITORY, "model.safetensors")
     load_torch_state(model, safetensors.numpy.load_file(weights), "model")
+    return model
+
+
+def load_rows(file: pathlib.Path | None, small: bool) -> texts.Rows:
+    sizes = (128, 8, 8) if small else (256, 32, 8)
+    return texts.load(file, lambda text: load_tokenizer().encode(text).ids, *sizes)
+
+
+def task(name: str, options: argparse.Namespace) -> Task:
+    rows = load_rows(options.text, options.small)
+    held_out = in_batches(rows.held_out, BATCH_SIZE)
     return Task(
-        model,
+        load_model(),
         f"{rows.seen.size:,} + {rows.held_out.size:,} tokens of {rows.source}",
         in_batches(rows.seen, BATCH_SIZE),
         held_out,

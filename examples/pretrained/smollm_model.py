@@ -17,10 +17,10 @@ def norm(rngs: nnx.Rngs) -> nnx.RMSNorm:
     return nnx.RMSNorm(WIDTH, epsilon=1e-5, rngs=rngs)
 
 
-def rotate(x: jax.Array) -> jax.Array:
+def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     """Turns each pair of a head's features by an angle that grows with the token's position."""
     rates = LONGEST_WAVE ** -(jnp.arange(0, HEAD_WIDTH, 2, dtype=jnp.float32) / HEAD_WIDTH)
-    angles = jnp.outer(jnp.arange(x.shape[1], dtype=jnp.float32), rates)[None, :, None]
+    angles = (positions[:, None] * rates[None])[None, :, None]
     first, second = jnp.split(x, 2, -1)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
@@ -32,16 +32,18 @@ class Attention(nnx.Module):
         self.k_proj = linear(WIDTH, SHARED_HEADS * HEAD_WIDTH, rngs)
         self.v_proj = linear(WIDTH, SHARED_HEADS * HEAD_WIDTH, rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
+        """The queries, keys and values, as `(batch, tokens, heads, HEAD_WIDTH)`."""
+
         def heads(layer: nnx.Linear) -> jax.Array:
             return layer(x).reshape(*x.shape[:2], layer.out_features // HEAD_WIDTH, HEAD_WIDTH)
 
-        query, key, value = (
-            rotate(heads(self.q_proj)),
-            rotate(heads(self.k_proj)),
-            heads(self.v_proj),
-        )
-        mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        query, key = (rotate(heads(layer), positions) for layer in (self.q_proj, self.k_proj))
+        return query, key, heads(self.v_proj)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        positions = jnp.arange(x.shape[1], dtype=jnp.float32)
+        mixed = jax.nn.dot_product_attention(*self.project(x, positions), is_causal=True)
         return self.o_proj(mixed.reshape(x.shape))
 
 

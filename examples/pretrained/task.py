@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-# The loss of distillation, from the logits of the quantised and the float model.
-Distance = Callable[[jax.Array, jax.Array], jax.Array]
+# The loss of distillation, from the quantised model, the float model and a batch.
+Distance = Callable[[Any, Any, np.ndarray], jax.Array]
 # From a batch to logits: a model in JAX, or its file in onnxruntime.
 Predictor = Callable[[np.ndarray], Any]
 

@@ -26,6 +26,8 @@ from jax_ops.nnx._quantization.conversion import quantize_model
 from jax_ops.nnx._quantization.export import export_quantized
 from jax_ops.nnx._quantization.fitting.fit import fit_rounding
 from jax_ops.nnx._quantization.folding import fold_batch_norm
+from jax_ops.nnx._quantization.integer.conversion import to_integer
+from jax_ops.nnx._quantization.integer.files import load_quantized, save_quantized
 from jax_ops.nnx._quantization.onnx import to_onnx
 from jax_ops.nnx._quantization.report import QuantizationReport, quantization_report
 from jax_ops.nnx._torch import load_torch_state
@@ -66,9 +68,12 @@ __all__ = [
     "export_quantized",
     "fit_rounding",
     "fold_batch_norm",
+    "load_quantized",
     "load_torch_state",
     "quantization_report",
     "quantize_model",
+    "save_quantized",
+    "to_integer",
     "to_onnx",
     "upgrade_state",
 ]

@@ -17,7 +17,7 @@ from benchmarks import __main__ as command
 from benchmarks import publish, suites
 from benchmarks.harness import device_clock, heap, measure, peers, results, turns
 from benchmarks.harness.workload import Contestant, Disagreement, Role, Workload, training_steps
-from benchmarks.ops import dropout, group_norm, lsq, models, octree_conv, odd_shapes, prroi
+from benchmarks.ops import dropout, group_norm, lsq, models, octree_conv, odd_shapes, prroi, quantized_matmul
 from benchmarks.reporting import compare, report
 from tests.support.data import DATA
 from tests.support.processes import run_python
@@ -32,6 +32,7 @@ SMALL = {e.name: e.make for e in suites.entries("sweep") if e.size == 1e-3} | {
     "octree-bias": lambda dtype: octree_conv.convolution(dtype, 4, size=1e-3, with_bias=True),
     "prroi-nchw": lambda dtype: prroi.workload(dtype, (2, 4, 9, 12), 3, (2, 6), 2, "NCHW"),
     "prroi-pyramid": lambda dtype: prroi.pyramid(dtype, (256, 256), 9),
+    "packed": lambda dtype: quantized_matmul.workload(dtype, 3, widths=(64, 128), depth=2),
     "transformer": lambda dtype: models.transformer(dtype, 8, 64, 64),
     **{
         f"odd-{name}": functools.partial(make, size=0.01)

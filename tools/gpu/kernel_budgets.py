@@ -73,6 +73,13 @@ def _norm_pass(number: int, name: str, elements: float) -> Budget:
     return Budget(f"Batch norm, {name}", pattern, f"batch_norm_{name}", 24, elements)
 
 
+def _packed_product(rows: int, most: float) -> Budget:
+    """Its elements are weights. For 32 of them it loads their words, their steps and each row."""
+    pattern = f"MultiplyPanelsINS_8BFloat16ELi4ELi{rows}E"
+    label = f"Product of {rows} x 4-bit weights"
+    return Budget(label, pattern, "quantized_matmul_forward", most, 32 / (2 + rows))
+
+
 BUDGETS = [
     *(
         _lsq(kernel, convention, backward)
@@ -119,6 +126,8 @@ BUDGETS = [
     _product("SumWeightGradient", "bfloat16", 32, 11),
     Budget("PrRoI forward", "PoolINS_8BFloat16ELb1", "prroi_forward", 4.5),
     Budget("PrRoI backward", "SpreadINS_8BFloat16ELb1", "prroi_backward", 4.5),
+    _packed_product(1, 5),
+    _packed_product(4, 10),
 ]
 
 
@@ -140,7 +149,9 @@ def block_sizes(dtype: str, channels: int) -> dict[str, tuple[int, int]]:
         )
         x = jax_ops.dropout(np.zeros(2, np.uint32), x, 0.1).reshape(1, 64, 64, channels)
         x = jax_ops.group_norm_silu(x, ones, ones)
-        return jax_ops.prroi_pool(x, jnp.ones((1, 9, 4)), 7).sum()
+        pooled = jax_ops.prroi_pool(x, jnp.ones((1, 9, 4)), 7)
+        packed = jax_ops.pack_weight(np.ones((channels, 16), np.int8), 1, bits=4)
+        return pooled.sum() + jax_ops.quantized_matmul(x[0, 0, :4], packed).sum()
 
     shapes = (64 * 64, channels), (27, channels, channels)
     step = jax.jit(jax.value_and_grad(every_op, (0, 1)))

@@ -116,6 +116,17 @@ JAX_OPS_INLINE V Permute(V values, Vec<IntLike<Lane<V>>> sources) {
 #endif
 }
 
+// As Permute, but only the low bits of each source count.
+JAX_OPS_INLINE Vec<float> LookUp(Vec<float> table, Vec<uint32_t> sources) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(__m512i(sources), table);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(table, __m256i(sources));
+#else
+  return Permute(table, Vec<int32_t>(sources % kLanes<float>));
+#endif
+}
+
 // a * b + c, fused where the instruction set can.
 JAX_OPS_INLINE Vec<float> Fma(Vec<float> a, Vec<float> b, Vec<float> c) {
 #if defined(__AVX512F__)

@@ -47,7 +47,8 @@ class Kernel:
     An `indexed` kernel is also told the row-major index of its elements in the unsharded result.
     Zeros in all the operands must add nothing to a sum, since they replace XLA's padding.
 
-    `platforms` have a native form. The twin runs on the other one without a warning.
+    `platforms` have a native form. The twin runs on the other one without a warning, and wherever
+    `suits(platform, *operands)` is false. That sees their types, with the axes of any `vmap`.
     """
 
     def __init__(
@@ -58,8 +59,9 @@ class Kernel:
         results: Callable[..., Sequence[tuple[Sequence[int], Any]]],
         indexed: bool = False,
         platforms: Sequence[str] = ("cpu", "cuda"),
+        suits: Callable[..., bool] = lambda *_: True,
     ) -> None:
-        self._platforms = platforms
+        self._platforms, self._suits = platforms, suits
         self.name, self._twin, self._results, self._indexed = name, twin, results, indexed
         self._primitive = primitive = Primitive(backends.TARGET_PREFIX + name)
         primitive.multiple_results = True
@@ -75,17 +77,24 @@ class Kernel:
         return self._primitive.bind(*operands, options=options, split=split, mapped=0)
 
     def make_linear(self, transpose: "Kernel") -> None:
-        """For a kernel that is linear in its first operand, and takes only integers beside it."""
+        """For a kernel that is linear in its first operand. The twin serves for any others."""
 
         def jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+            others = (own for own in tangents[1:] if type(own) is not ad.Zero)
+            if any(own.dtype != jax.dtypes.float0 for own in others):
+                return self._jvp(operands, tangents, **params)
             change = self._primitive.bind(
                 ad.instantiate_zeros(tangents[0]), *operands[1:], **params
             )
             return self._primitive.bind(*operands, **params), change
 
-        def transposed(cotangents: Sequence[Any], _: Any, *rest: Any, **params: Any) -> Any:
+        def transposed(cotangents: Sequence[Any], first: Any, *rest: Any, **params: Any) -> Any:
             cotangent = ad.instantiate_zeros(cotangents[0])
-            return *transpose._primitive.bind(cotangent, *rest, **params), *[None] * len(rest)
+            (gradient,) = transpose._primitive.bind(cotangent, *rest, **params)
+            # The members of a `vmap` may share the operand.
+            if shared := [a for a, n in enumerate(first.aval.shape) if n != gradient.shape[a]]:
+                gradient = gradient.sum(shared, keepdims=True)
+            return gradient, *[None] * len(rest)
 
         ad.primitive_jvps[self._primitive] = jvp
         ad.primitive_transposes[self._primitive] = transposed
@@ -170,7 +179,8 @@ class Kernel:
         split: int,
         mapped: int,
     ) -> Any:
-        if platform and platform in self._platforms and self._uses_kernel(platform, ctx, options):
+        is_native = platform in self._platforms and self._suits(platform, *ctx.avals_in)
+        if platform and is_native and self._uses_kernel(platform, ctx, options):
             attributes = dict(options.attributes())
             call = CustomCall(platform, self.name, attributes, mapped, split, self._indexed)
             return _lower_native(call, ctx, *operands)

@@ -19,13 +19,16 @@ _LEADING_AXES = {"no axes": 0, "the batch": 1, "all axes": None}
 
 
 def jit_op(
-    *, keeps_sharding_of: Literal["no axes", "the batch", "all axes"], whole_results: int = 0
+    *,
+    keeps_sharding_of: Literal["no axes", "the batch", "all axes"] | Function,
+    whole_results: int = 0,
 ) -> Callable[[Function], Function]:
     """Wraps `function(*arrays, options)`, so that it is called as `op(*arrays, options=options)`.
 
     Under explicit sharding, the result is sharded as the first array is along the axes that
-    `keeps_sharding_of` names, and is whole along the rest. An array may be None. With
-    `whole_results`, the function gives a tuple of that result and so many that are not sharded.
+    `keeps_sharding_of` names, and is whole along the rest. That may also be a function, which gives
+    the result's spec from the arrays and the options. An array may be None. With `whole_results`,
+    the function gives a tuple of that result and so many that are not sharded.
     """
 
     def decorate(function: Function) -> Function:
@@ -40,7 +43,10 @@ def jit_op(
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:
                 return run(*arrays)
-            spec = jax.typeof(arrays[0]).sharding.spec[: _LEADING_AXES[keeps_sharding_of]]
+            if callable(keeps_sharding_of):
+                spec = keeps_sharding_of(*arrays, options)
+            else:
+                spec = jax.typeof(arrays[0]).sharding.spec[: _LEADING_AXES[keeps_sharding_of]]
             specs = (jax.P(*spec), *[jax.P()] * whole_results) if whole_results else jax.P(*spec)
             with jax.sharding.use_abstract_mesh(mesh):
                 automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)

@@ -38,12 +38,21 @@ def read_parameters(module: nnx.Module) -> dict[str, jax.Array]:
 
 
 def assign(variable: nnx.Variable[jax.Array], value: jax.Array | np.ndarray) -> None:
-    """Keeps the sharding. A module from nnx.eval_shape has only shapes, and perhaps shardings."""
-    old = variable.get_value()
-    sharding = getattr(old, "sharding", None)
-    on_mesh = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
-    placed = on_mesh or getattr(old, "committed", False)
-    variable.set_value(jax.device_put(value, sharding if placed else None))
+    """Keeps the sharding."""
+    variable.set_value(jax.device_put(value, placement_of(variable.get_value())))
+
+
+def placement_of(array: Any) -> Any:
+    """Its sharding, or None if it was never placed.
+
+    A module from `nnx.eval_shape` has only shapes, and perhaps shardings on the current mesh.
+    """
+    sharding: Any = getattr(array, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    if isinstance(mesh, jax.sharding.AbstractMesh):
+        is_current = not mesh.empty and mesh == jax.sharding.get_abstract_mesh()
+        return jax.NamedSharding(jax.sharding.get_mesh(), sharding.spec) if is_current else None
+    return sharding if mesh is not None or getattr(array, "committed", False) else None
 
 
 def children_of(node: Any) -> dict[str, Any]:

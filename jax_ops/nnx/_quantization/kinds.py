@@ -78,18 +78,20 @@ class QuantConvTranspose(Quantized, nnx.ConvTranspose):
         return KernelAxes(2 + len(self.kernel_size), (inputs,), (outputs,), is_convolution=True)
 
 
-class _QuantizedOnOctree(Quantized):
-    nonempty: bool
+def without_padding(layer: Any, x: Any, octree: Octree, depth: int) -> jax.Array:
+    """Padding may hold anything, and must reach neither an input's step nor its gradient."""
+    x, _ = parse_features(Checks(type(layer).__name__), x, octree, depth, layer.nonempty)
+    return jnp.where(octree.mask(depth, layer.nonempty)[:, None], x, 0)
 
+
+class _QuantizedOnOctree(Quantized):
     @property
     def _example_rank(self) -> int:
         return 1
 
     def __call__(self, x: Any, octree: Octree, depth: int) -> jax.Array:  # type: ignore[override]
         if self._needs_its_input:
-            # Padding may hold anything, and must reach neither the step nor its gradient.
-            x, _ = parse_features(Checks(type(self).__name__), x, octree, depth, self.nonempty)
-            x = jnp.where(octree.mask(depth, self.nonempty)[:, None], x, 0)
+            x = without_padding(self, x, octree, depth)
         return super().__call__(x, octree, depth)
 
 

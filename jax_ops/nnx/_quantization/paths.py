@@ -8,13 +8,17 @@ from flax import nnx
 
 from jax_ops._core.checks import Checks
 from jax_ops.nnx._layers.parameters import children_of
+from jax_ops.nnx._quantization.integer.kernels import PackedKernel
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-def check_model(check: Checks, model: Any) -> None:
+def check_model(check: Checks, model: Any, may_be_integer: bool = False) -> None:
     if not isinstance(model, nnx.Module):
         check.refuse("model", "be an nnx.Module", type(model).__name__, TypeError)
+    if not may_be_integer and (packed := modules(model, PackedKernel)):
+        expected = "still have its float kernels, as before `to_integer`"
+        check.refuse("model", expected, f"integers in {next(iter(packed))!r}")
 
 
 def modules(model: nnx.Module, kind: Any = nnx.Module) -> dict[str, Any]:

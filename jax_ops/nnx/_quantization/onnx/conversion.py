@@ -1,6 +1,8 @@
 """Converts a model with jax2onnx, and gives the fastest form of it that passes the check."""
 
 import contextlib
+import logging
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,31 +27,50 @@ from jax_ops.nnx._quantization.onnx import (
 )
 from jax_ops.nnx._quantization.onnx.checking import Comparison, Reference
 from jax_ops.nnx._quantization.onnx.graphs import Batch
+from jax_ops.nnx._quantization.onnx.probes import FreeLengths
+from jax_ops.nnx._quantization.progress import stage
 
 _OPSET = 23
 _check = Checks("to_onnx")
 
 
-def convert(model: nnx.Module, example_inputs: tuple[Any, ...]) -> onnx.ModelProto:
-    paths.check_model(_check, model)
+def convert(model: nnx.Module, example_inputs: tuple[Any, ...], free_axes: Any) -> onnx.ModelProto:
+    paths.check_model(_check, model, may_be_integer=True)
     examples = [np.asarray(jnp.asarray(_check.array("example_inputs", x))) for x in example_inputs]
     if not examples or not all(x.size for x in examples):
         got = [x.shape for x in examples] or "none"
         _check.refuse("example_inputs", "be the arrays of one call, and not empty", got)
     if any(x.dtype == np.float64 for x in examples):
         _check.refuse("example_inputs", "be cast to float32, in which the file computes", "float64")
-    model = freezing.in_evaluation(model)
-    batches: list[Batch] = [examples, probes.like(examples, model)]
-    with _explaining_the_batch(examples):
+    free = probes.free_lengths(_check, examples, free_axes)
+    with _quiet():
+        return _convert(freezing.in_evaluation(model), examples, free)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The libraries log their own workings. What goes wrong is raised, or found by the check."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _convert(model: nnx.Module, examples: Batch, free: FreeLengths) -> onnx.ModelProto:
+    batches: list[Batch] = [examples, probes.like(examples, free, model)]
+    with _explaining(free), stage("Running the model"):
         reference = Reference(model, batches)
     frozen = freezing.frozen(model)
     rounds_activations, unrounded = bool(freezing.activation_quantizers(model)), None
-    for form in _forms(_trace(frozen, examples), batches):
-        comparison = Comparison(form.proto, reference)
+    for form in _forms(_trace(frozen, examples, free), batches):
+        with stage("Checking the file"):
+            comparison = Comparison(form.proto, reference)
         if not comparison.beyond_rounding(allow_for_sensitivity=not rounds_activations):
             return form.proto
         if rounds_activations:
-            unrounded = unrounded or _checked_without_rounding(model, frozen, batches)
+            unrounded = unrounded or _checked_without_rounding(model, frozen, batches, free)
             if not comparison.beyond_noise(unrounded, form.has_added_grids):
                 return form.proto
     # The last form has no integer operators, so only the model's sensitivity can excuse it.
@@ -59,11 +80,12 @@ def convert(model: nnx.Module, example_inputs: tuple[Any, ...]) -> onnx.ModelPro
 
 
 def _checked_without_rounding(
-    model: nnx.Module, frozen: nnx.Module, batches: list[Batch]
+    model: nnx.Module, frozen: nnx.Module, batches: list[Batch], free: FreeLengths
 ) -> Reference:
     """Rounding noise could hide an operation that is converted wrongly, so this looks without."""
-    reference = Reference(freezing.unrounded(model), batches)
-    proto = _in_floating_point(_trace(freezing.unrounded(frozen), batches[0]))
+    with stage("Running the model without rounding"):
+        reference = Reference(freezing.unrounded(model), batches)
+    proto = _in_floating_point(_trace(freezing.unrounded(frozen), batches[0], free))
     if fault := Comparison(proto, reference).beyond_rounding():
         _refuse(fault)
     return reference
@@ -76,14 +98,16 @@ def _refuse(fault: str) -> NoReturn:
     )
 
 
-def _trace(model: Any, examples: Batch) -> onnx.ModelProto:
-    (batch,) = jax.export.symbolic_shape("batch")
-    shapes = [
-        (batch, *x.shape[1:]) if probes.is_batched(x, examples) else x.shape for x in examples
-    ]
-    inputs = [
-        jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, examples, strict=True)
-    ]
+def _trace(
+    model: Any, examples: Batch, free: FreeLengths, limits: tuple[str, ...] = ()
+) -> onnx.ModelProto:
+    names = ", ".join(f"axis_{axis}" if axis else "batch" for axis in free)
+    symbols = dict(zip(free, jax.export.symbolic_shape(names, constraints=limits), strict=True))
+    inputs = []
+    for x in examples:
+        own = probes.free_axes_of(x, free)
+        shape = [symbols[axis] if axis in own else size for axis, size in enumerate(x.shape)]
+        inputs.append(jax.ShapeDtypeStruct(shape, x.dtype))
 
     def call(*arrays: jax.Array) -> Any:
         with stand_ins.in_place():
@@ -91,25 +115,31 @@ def _trace(model: Any, examples: Batch) -> onnx.ModelProto:
             return nnx.clone(model)(*arrays)
 
     try:
-        with _explaining_the_batch(examples):
+        with _explaining(free), stage("Converting"):
             traced = jax2onnx.to_onnx(call, inputs, opset=_OPSET, return_mode="ir")
     except NotImplementedError as error:
         raise ValueError(
             f"to_onnx: the model has an operation that jax2onnx cannot convert: {error}"
         ) from error
+    except (TypeError, ValueError) as error:
+        # A slice of a table of positions, `table[:length]`, fits only up to the table's length.
+        found = re.search(r"min\((\d+), (axis_\d+)\)", str(error))
+        if not found or (limit := f"{found[2]} <= {found[1]}") in limits:
+            raise
+        return _trace(model, examples, free, (*limits, limit))
     return graphs.tidy(traced)
 
 
 @contextlib.contextmanager
-def _explaining_the_batch(examples: Batch) -> Iterator[None]:
+def _explaining(free: FreeLengths) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
-        if not str(error).startswith("to_onnx"):
+        if free and not str(error).startswith("to_onnx"):
+            axes = " and ".join(f"axis {axis} of length {size}" for axis, size in free.items())
             error.add_note(
-                "to_onnx takes the first axis of every example of length "
-                f"{probes.batch_size(examples)} for the batch, and calls the model with other "
-                "lengths there, one of them symbolic."
+                f"to_onnx frees {axes} in every example, as free_axes asks. It calls the model "
+                "with other lengths there, one of them symbolic."
             )
         raise
 

@@ -28,8 +28,8 @@ def _spell_out(node: Any) -> None:
     values = insert(node, "Cast", _packed(codes), to=ir.DataType.FLOAT)
     if constant(zero_point) is None or constant(zero_point).any():
         zero_point = insert(node, "Cast", zero_point, to=ir.DataType.FLOAT)
-        values = insert(node, "Sub", values, _for_each_code(node, zero_point))
-    graphs.replace_uses(old, insert(node, "Mul", values, _for_each_code(node, step)))
+        values = insert(node, "Sub", values, _for_each_code(node, zero_point, values))
+    graphs.replace_uses(old, insert(node, "Mul", values, _for_each_code(node, step, values)))
 
 
 def _packed(codes: ir.Value) -> Any:
@@ -40,7 +40,7 @@ def _packed(codes: ir.Value) -> Any:
     return array.astype(ml_dtypes.int4) if array.min() >= -8 and array.max() <= 7 else codes
 
 
-def _for_each_code(node: Any, values: ir.Value) -> ir.Value:
+def _for_each_code(node: Any, values: ir.Value, codes: ir.Value) -> ir.Value:
     """The steps or the zero points, in a shape that broadcasts to the codes'."""
     attributes, shape = graphs.integer_attributes(node), node.outputs[0].shape
     if "axis" not in attributes:
@@ -49,6 +49,8 @@ def _for_each_code(node: Any, values: ir.Value) -> ir.Value:
     if "block_size" not in attributes:
         along_axis = np.array([-1] + [1] * (len(shape) - 1 - axis), np.int64)
         return insert(node, "Reshape", values, along_axis)
-    positions = insert(node, "Range", np.int64(0), np.int64(shape[axis]), np.int64(1))
+    # Inside a loop, jax2onnx does not keep the length.
+    length = insert(node, "Gather", insert(node, "Shape", codes), np.int64(axis))
+    positions = insert(node, "Range", np.int64(0), length, np.int64(1))
     blocks = insert(node, "Div", positions, np.int64(attributes["block_size"]))
     return insert(node, "Gather", values, blocks, axis=axis)

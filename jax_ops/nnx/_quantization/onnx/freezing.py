@@ -13,8 +13,9 @@ from jax_ops._flax import quantizer
 from jax_ops.nnx._layers.lsq import LSQ
 from jax_ops.nnx._layers.parameters import read_parameters
 from jax_ops.nnx._layers.quantized import Quantized
-from jax_ops.nnx._quantization import paths
+from jax_ops.nnx._quantization import inference, paths
 from jax_ops.nnx._quantization.export import export_layer, for_each_in_stack
+from jax_ops.nnx._quantization.integer.kernels import PackedKernel
 from jax_ops.nnx._quantization.onnx import plugins
 from jax_ops.nnx._quantization.progress import progress
 from jax_ops.nnx._quantization.wrappers import with_kernels_as_used
@@ -39,31 +40,20 @@ class _Unset(LSQ):
         _check.refuse(f"the layer {self.path!r}", expected, "neither")
 
 
-class _Settled(LSQ):
-    """Its steps are set. The code that would set them takes most of a model's time to compile."""
-
-    def __call__(self, x: ArrayLike, *, deterministic: bool | None = None) -> jax.Array:
-        own = self._quantizer
-        x = own.check_input(quantizer.cast_input(self, x), self.fitted.shape)
-        return own(x, self._initial, read_parameters(self))
-
-
 def in_evaluation(model: nnx.Module) -> nnx.Module:
     """A copy in evaluation mode, which refuses to use a step that is not set."""
     copy = nnx.clone(model)
     copy.eval()
     for path, lsq in activation_quantizers(copy).items():
-        is_set = lsq._quantizer.is_set(lsq._initial)
-        if not is_set.any():
+        inference.settle_if_set(lsq)
+        if not lsq._quantizer.is_set(lsq._initial).any():
             paths.change_class(lsq, _Unset)
             lsq.path = path.removesuffix(".input_quantizer")
-        elif is_set.all() and type(lsq) is LSQ:
-            paths.change_class(lsq, _Settled)
     as_used = paths.modules(with_kernels_as_used(copy), Quantized)
     for path, layer in progress(paths.modules(copy, Quantized).items(), "Setting steps"):
         for name, value in for_each_in_stack(_kernels_statistics, as_used[path]).items():
             getattr(layer.weight_quantizer, name).set_value(value)
-        paths.change_class(layer.weight_quantizer, _Settled)
+        paths.change_class(layer.weight_quantizer, inference.SettledLSQ)
     return copy
 
 
@@ -108,18 +98,16 @@ class _FrozenKernel(_FrozenGrid):
         return plugins.dequantize(*arrays, self.axis, self.block_size).astype(x.dtype)
 
 
-class _FrozenWrapper(nnx.Module):
-    """A `WeightNorm` or `SpectralNorm` whose layer already holds the normalised weights."""
+class _FrozenPacked(PackedKernel):
+    """Gives the kernel just as a quantised layer does."""
 
-    layer_instance: Any
+    runs_packed = False
+    codes: nnx.Variable[Any]
 
-    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.layer_instance(x, *args, **kwargs)
-
-
-class _FrozenSpectralNorm(_FrozenWrapper):
-    def __call__(self, x: Any, update_stats: bool | None = None) -> Any:  # type: ignore[override]
-        return self.layer_instance(x)
+    def unpack(self) -> jax.Array:
+        form, steps = self.form, self.steps[...]
+        arrays = self.codes[...], steps, np.zeros(steps.shape, np.int8)
+        return plugins.dequantize(*arrays, form.step_axis, form.block_size).astype(form.dtype)
 
 
 def frozen(model: nnx.Module) -> nnx.Module:
@@ -130,15 +118,15 @@ def frozen(model: nnx.Module) -> nnx.Module:
     for lsq in activation_quantizers(copy).values():
         if not isinstance(lsq, _Unset):
             _freeze(lsq, _FrozenGrid, *lsq._quantizer.grid(lsq._initial, read_parameters(lsq)))
-    replacements: dict[type, type] = {
-        nnx.WeightNorm: _FrozenWrapper,
-        nnx.SpectralNorm: _FrozenSpectralNorm,
-    }
+    for packed in paths.modules(copy, PackedKernel).values():
+        codes, steps = jax.device_get(packed.codes_and_steps())
+        paths.change_class(packed, _FrozenPacked)
+        packed.codes, packed.steps = nnx.Variable(codes), nnx.Variable(steps)
+        del packed.words
+    inference.freeze_wrappers(copy)
     for module in paths.modules(copy).values():
         if isinstance(module, nnx.Conv | nnx.ConvTranspose):
             _widen_parameters(module)
-        if type(module) in replacements:
-            paths.change_class(module, replacements[type(module)])
     return copy
 
 

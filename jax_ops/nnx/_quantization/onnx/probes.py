@@ -3,32 +3,53 @@
 A file can be right on the examples and wrong elsewhere, above all if they are zeros or ones.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_ops._core.checks import Checks, is_sequence
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.onnx.graphs import Batch
 
-_SIZE = 4
+# By each axis that is to be free, its length in the examples.
+FreeLengths = dict[int, int]
+
+_BATCH_SIZE = 4
 
 
-def batch_size(examples: Batch) -> int | None:
-    return next((len(x) for x in examples if x.ndim), None)
+def free_lengths(check: Checks, examples: Batch, free_axes: Any) -> FreeLengths:
+    """The first example that has an axis gives its length."""
+    free, rank = {}, max(x.ndim for x in examples)
+    for given in free_axes if is_sequence(free_axes) else [free_axes]:
+        # Scalars have no batch to free, and the default must suit them too.
+        axis = check.integer("free_axes", given, 0, max(rank - 1, 0))
+        if rank:
+            free[axis] = next(x.shape[axis] for x in examples if x.ndim > axis)
+    return free
 
 
-def is_batched(x: np.ndarray, examples: Batch) -> bool:
-    return x.shape[:1] == (batch_size(examples),)
+def free_axes_of(x: np.ndarray, free: FreeLengths) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if free.get(axis) == size]
 
 
-def like(examples: Batch, model: nnx.Module) -> list[np.ndarray]:
+def _other_length(axis: int, length: int) -> int:
+    """A sequence gets shorter, since the example may be as long as the model allows."""
+    if axis == 0:
+        return _BATCH_SIZE + (length == _BATCH_SIZE)
+    return (length + 1) // 2 if length > 1 else 2
+
+
+def like(examples: Batch, free: FreeLengths, model: nnx.Module) -> list[np.ndarray]:
     """The values stay close to the examples', since a model need not accept any others."""
-    rng, old_size = np.random.default_rng(0), batch_size(examples) or 1
-    rows = np.arange(_SIZE + (old_size == _SIZE)) % old_size
+    rng = np.random.default_rng(0)
     tables = [layer.num_embeddings for layer in paths.modules(model, nnx.Embed).values()]
     probes = []
     for example in examples:
-        x = example[rows] if is_batched(example, examples) else example
+        x = example
+        for axis in free_axes_of(example, free):
+            x = x.take(np.arange(_other_length(axis, free[axis])), axis, mode="wrap")
         if x.ndim and jnp.issubdtype(x.dtype, jnp.floating):
             x = _other_floats(x, rng)
         elif x.ndim and jnp.issubdtype(x.dtype, jnp.integer):

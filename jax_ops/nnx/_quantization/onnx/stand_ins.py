@@ -19,7 +19,7 @@ from jax_ops._ops.dropout import op as dropout_op
 from jax_ops._ops.resblock import block, image_conv, norm_conv
 from jax_ops.nnx._quantization.onnx import pooling
 
-_jaxs_resize = jax.image.resize
+_jaxs_resize, _jaxs_arange = jax.image.resize, jnp.arange
 _flaxs_functions = {name: getattr(nnx, name) for name in ("avg_pool", "dot_product_attention")}
 
 
@@ -81,6 +81,30 @@ def _resize(
     return image
 
 
+def _with_free_lengths(theirs: Callable[..., Any], jaxs: Callable[..., Any]) -> Callable[..., Any]:
+    """jax2onnx's form forgets which free length it was given."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_free = any(map(jax.export.is_symbolic_dim, (*args, *kwargs.values())))
+        return (jaxs if is_free else theirs)(*args, **kwargs)
+
+    return call
+
+
+def _with_causal_mask(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """jax2onnx makes that mask only for a fixed length."""
+
+    def call(query: Any, key: Any, *args: Any, **options: Any) -> Any:
+        lengths = query.shape[-3], key.shape[-3]
+        if options.get("is_causal") and any(map(jax.export.is_symbolic_dim, lengths)):
+            rows, columns = (jax.lax.broadcasted_iota(np.int32, lengths, axis) for axis in (0, 1))
+            mask, given = (rows >= columns)[None, None], options.get("mask")
+            options |= {"is_causal": False, "mask": mask if given is None else mask & given}
+        return attention(query, key, *args, **options)
+
+    return call
+
+
 def _downscale(x: Any, rate: Any, options: Any) -> jax.Array:
     return (x.astype(np.float32) * (1 - rate).astype(np.float32)).astype(x.dtype)
 
@@ -97,6 +121,10 @@ def in_place() -> Iterator[None]:
         *(AssignSpec(layer, "__call__", _call_of(layer)) for layer in _IS_USUAL),
         *(AssignSpec(nnx, name, function) for name, function in _flaxs_functions.items()),
         AssignSpec(nnx, "max_pool", pooling.max_pool),
+        AssignSpec(jnp, "arange", _with_free_lengths(jnp.arange, _jaxs_arange)),
+        AssignSpec(
+            jax.nn, "dot_product_attention", _with_causal_mask(jax.nn.dot_product_attention)
+        ),
         AssignSpec(jax.image, "resize", _resize),
         AssignSpec(dropout_op, "_downscale", _downscale),
         AssignSpec(image_conv, "twin", _convolve),

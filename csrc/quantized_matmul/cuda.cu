@@ -1,0 +1,139 @@
+// Few rows times packed weights on CUDA, where reading the weights is the limit.
+//
+// A block takes one panel. Four threads share a row of its words, 16 bytes each, so the block reads
+// 4 KB in a row at a time.
+#include "common/cuda/sums.cuh"
+#include "quantized_matmul/problem.h"
+
+namespace jax_ops::quantized_matmul {
+namespace {
+
+constexpr int kOwnColumns = 4, kThreadsAcross = kPanelColumns / kOwnColumns;
+constexpr int kThreadsDown = kThreads / kThreadsAcross;
+constexpr int kMostRows = 4;
+
+// Cards convert integers slowly. So the code goes into the mantissa of a float whose bit there is
+// worth 1, with its sign bit flipped, and an exact subtraction leaves its value.
+template <int kBits>
+JAX_OPS_DEVICE float Decode(uint32_t word, uint32_t mask, int place) {
+  const int shift = place * kBits % 16;
+  const uint32_t half = place * kBits < 16 ? word : word >> 16;
+  const uint32_t exponent = (127 + 23 - shift) << 23, sign = 1 << (kBits - 1);
+  const uint32_t bits = (half & mask << shift) ^ (exponent | sign << shift);
+  float biased;
+  memcpy(&biased, &bits, sizeof(biased));
+  return biased - float((1 << (23 - shift)) + sign);
+}
+
+template <typename T, int kRows>
+using Sums = Packet<Wide<T>, kRows * kOwnColumns>;
+using OwnWords = Packet<uint32_t, kOwnColumns>;
+
+// Adds the products of one word in each column. `x` is at its first feature, and has `count` of
+// them.
+template <typename T, int kBits, int kRows>
+JAX_OPS_DEVICE void AddWord(OwnWords words, uint32_t mask, Packet<float> steps, const T* x,
+                            int64_t row_stride, int rows, int count, Sums<T, kRows>& totals) {
+  using A = Wide<T>;
+  constexpr int kCodes = 32 / kBits, kAtOnce = Least(kCodes, kPacket<T>);
+  Sums<T, kRows> sums = {};
+  JAX_OPS_UNROLL
+  for (int first = 0; first < kCodes; first += kAtOnce) {
+    Packet<A, kAtOnce> inputs[kRows];
+    JAX_OPS_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      // A row beyond the last repeats it, and is dropped later.
+      const T* from = x + Least(row, rows - 1) * row_stride + first;
+      inputs[row] =
+          WidenAll(LoadPacket<T, kAtOnce>(from, Window{0, Least(count - first, kAtOnce)}));
+    }
+    JAX_OPS_UNROLL
+    for (int at = 0; at < kAtOnce; ++at) {
+      JAX_OPS_UNROLL
+      for (int column = 0; column < kOwnColumns; ++column) {
+        const A code = Decode<kBits>(words.at[column], mask, first + at);
+        JAX_OPS_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          A& sum = sums.at[row * kOwnColumns + column];
+          sum = Fma(inputs[row].at[at], code, sum);
+        }
+      }
+    }
+  }
+  JAX_OPS_UNROLL
+  for (int index = 0; index < kRows * kOwnColumns; ++index) {
+    totals.at[index] = Fma(A{steps.at[index % kOwnColumns]}, sums.at[index], totals.at[index]);
+  }
+}
+
+template <typename T, int kBits, int kRows>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    MultiplyPanels(const __grid_constant__ Problem p) {
+  constexpr int kCodes = 32 / kBits;
+  const int64_t tiles = CeilDiv(p.rows.extent, kRows), panels = p.panels.extent;
+  const int words = p.words, block_size = p.block_size, features = p.features;
+  const int column = ThreadIndex() % kThreadsAcross * kOwnColumns;
+  const int first_word = ThreadIndex() / kThreadsAcross;
+  // In a register, the mask leaves room for the exponent as the constant of one instruction.
+  const uint32_t mask = Kept((1u << kBits) - 1);
+  // The tiles of one panel are neighbours, so that all but the first find it in L2.
+  for (int64_t task = BlockIndex(); task < p.members.size() * panels * tiles; task += GridSize()) {
+    const int64_t top = task % tiles * kRows, panel = task / tiles % panels;
+    const auto member = p.members[task / tiles / panels];
+    const uint32_t* codes = p.codes + member[kWords] + panel * p.panels.stride[kWords] + column;
+    const float* steps = p.steps + member[kSteps] + panel * p.panels.stride[kSteps] + column;
+    const T* x = static_cast<const T*>(p.x) + member[kX] + top * p.rows.stride[kX];
+    const int rows = Least(p.rows.extent - top, kRows);
+    const auto load = [&](int word) {
+      return LoadPacket(codes + word * kPanelColumns, Whole{word < words});
+    };
+    Sums<T, kRows> totals = {};
+    // Two loads stay in flight while a word is multiplied.
+    OwnWords next = load(first_word), after_next = load(first_word + kThreadsDown);
+    CursorOf<int> at(first_word, kThreadsDown, int(p.words_per_block));
+    for (int word = first_word; word < words; word += kThreadsDown, at.Advance()) {
+      const OwnWords own = next;
+      next = after_next;
+      after_next = load(word + 2 * kThreadsDown);
+      const int within = at.column * kCodes, feature = at.row * block_size + within;
+      AddWord<T, kBits, kRows>(
+          own, mask, LoadAligned<Packet<float>>(steps + at.row * kPanelColumns), x + feature,
+          p.rows.stride[kX], rows, Least(block_size - within, features - feature), totals);
+    }
+    totals = ColumnSum(totals, kThreadsAcross);
+    if (ThreadIndex() >= kThreadsAcross) continue;
+    T* y = static_cast<T*>(p.y) + member[kY] + panel * kPanelColumns + column;
+    JAX_OPS_UNROLL
+    for (int index = 0; index < kRows * kOwnColumns; ++index) {
+      const int row = index / kOwnColumns;
+      if (row >= rows) continue;
+      y[(top + row) * p.rows.stride[kY] + index % kOwnColumns] = Narrow<T>(totals.at[index]);
+    }
+  }
+}
+
+template <typename T, int kBits, int kRows>
+void LaunchTiles(const Problem& p, Stream& stream) {
+  const int64_t tasks = p.members.size() * p.panels.extent * CeilDiv(p.rows.extent, kRows);
+  const Grid grid{tasks, kThreads, kThreads * sizeof(Sums<T, kRows>)};
+  Launch<MultiplyPanels<T, kBits, kRows>>(stream, grid, p);
+}
+
+void Run(Call& call, Stream& stream) {
+  const Problem p = ParseForward(call);
+  Require(p.slots() < 1 << 28, "on CUDA, there must be fewer than 2^28 features");
+  WithFloatType(p.dtype, [&]<typename T>() {
+    WithBits(p.bits, [&]<int kBits>() {
+      // Several rows of float64 would not fit the registers.
+      if constexpr (!std::is_same_v<T, double>) {
+        if (p.rows.extent > 1) return LaunchTiles<T, kBits, kMostRows>(p, stream);
+      }
+      LaunchTiles<T, kBits, 1>(p, stream);
+    });
+  });
+}
+
+const Registration<Stream> forward("quantized_matmul_forward", Run);
+
+}  // namespace
+}  // namespace jax_ops::quantized_matmul

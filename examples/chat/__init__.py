@@ -1,0 +1,1 @@
+"""A four-bit language model, from its published weights to a streamed answer."""

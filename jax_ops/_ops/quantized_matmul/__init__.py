@@ -1,0 +1,1 @@
+"""Products with weights that are packed as small integers."""
