@@ -96,7 +96,7 @@ def _in_onnxruntime(x: jax.Array, layers: Sequence[Layer], bits: int) -> Peers:
 
     return [
         Contestant("onnxruntime, float", Role.PEER, (), runner(None), jit=False),
-        Contestant("MatMulNBits", Role.PEER, (), runner(1), jit=False),
+        Contestant("MatMulNBits, exact inputs", Role.PEER, (), runner(1), jit=False),
         # It computes something else, so it is shown, and is no rival.
         Contestant("MatMulNBits, 8-bit inputs", Role.VARIANT, (), runner(4), check=None, jit=False),
     ]

@@ -100,6 +100,30 @@ def _odd_shapes(runs: StoredRuns) -> str:
     return markdown.table(["Op", "Least lead", "On", "Most growth"], rows)
 
 
+def _packed(runs: StoredRuns) -> str:
+    """Our lead over the fastest of each family, by how its members' names start."""
+    families = {
+        "Float": ("float",),
+        "Twin": ('implementation="xla"',),
+        "XLA's integers": ("XLA's integers",),
+        "onnxruntime": ("onnxruntime", "MatMulNBits, exact"),
+        "With 8-bit inputs": ("MatMulNBits, 8-bit",),
+        "Streaming": ("floor",),
+    }
+    rows = []
+    for result in runs.load("packed").results:
+        ours, *others = (each for each in result.measurements if each.times)
+        leads = (
+            min(
+                (each.median / ours.median for each in others if each.name.startswith(starts)),
+                default=None,
+            )
+            for starts in families.values()
+        )
+        rows.append([result.label, *map(number, (ours.median * 1e3, *leads))])
+    return markdown.table(["Workload", "Time, ms", *families], rows)
+
+
 TABLES = {
     "ops": Table("standard", _single_ops),
     "models": Table("standard", _whole_models),
@@ -108,5 +132,6 @@ TABLES = {
     "allocators": Table("retuned", _allocators),
     "variants": Table("variants", _variants),
     "memory": Table("memory", _memory),
+    "packed": Table("packed", _packed),
     "odd": Table("odd", _odd_shapes),
 }

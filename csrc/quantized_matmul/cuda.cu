@@ -15,11 +15,12 @@ constexpr int kMostRows = 4;
 // Cards convert integers slowly. So the code goes into the mantissa of a float whose bit there is
 // worth 1, with its sign bit flipped, and an exact subtraction leaves its value.
 template <int kBits>
-JAX_OPS_DEVICE float Decode(uint32_t word, uint32_t mask, int place) {
+JAX_OPS_DEVICE float Decode(uint32_t word, int place) {
+  constexpr uint32_t kMask = (1u << kBits) - 1;
   const int shift = place * kBits % 16;
   const uint32_t half = place * kBits < 16 ? word : word >> 16;
   const uint32_t exponent = (127 + 23 - shift) << 23, sign = 1 << (kBits - 1);
-  const uint32_t bits = (half & mask << shift) ^ (exponent | sign << shift);
+  const uint32_t bits = (half & kMask << shift) ^ (exponent | sign << shift);
   float biased;
   memcpy(&biased, &bits, sizeof(biased));
   return biased - float((1 << (23 - shift)) + sign);
@@ -31,9 +32,9 @@ using OwnWords = Packet<uint32_t, kOwnColumns>;
 
 // Adds the products of one word in each column. `x` is at its first feature, and has `count` of
 // them.
-template <typename T, int kBits, int kRows>
-JAX_OPS_DEVICE void AddWord(OwnWords words, uint32_t mask, Packet<float> steps, const T* x,
-                            int64_t row_stride, int rows, int count, Sums<T, kRows>& totals) {
+template <typename T, int kBits, int kRows, bool kAligned>
+JAX_OPS_DEVICE void AddWord(OwnWords words, Packet<float> steps, const T* x, int64_t row_stride,
+                            int rows, int count, Sums<T, kRows>& totals) {
   using A = Wide<T>;
   constexpr int kCodes = 32 / kBits, kAtOnce = Least(kCodes, kPacket<T>);
   Sums<T, kRows> sums = {};
@@ -44,14 +45,14 @@ JAX_OPS_DEVICE void AddWord(OwnWords words, uint32_t mask, Packet<float> steps, 
     for (int row = 0; row < kRows; ++row) {
       // A row beyond the last repeats it, and is dropped later.
       const T* from = x + Least(row, rows - 1) * row_stride + first;
-      inputs[row] =
-          WidenAll(LoadPacket<T, kAtOnce>(from, Window{0, Least(count - first, kAtOnce)}));
+      const auto part = PartOf<kAligned, kAtOnce>(first, kAligned ? kCodes : count);
+      inputs[row] = WidenAll(LoadPacket<T, kAtOnce>(from, part));
     }
     JAX_OPS_UNROLL
     for (int at = 0; at < kAtOnce; ++at) {
       JAX_OPS_UNROLL
       for (int column = 0; column < kOwnColumns; ++column) {
-        const A code = Decode<kBits>(words.at[column], mask, first + at);
+        const A code = Decode<kBits>(words.at[column], first + at);
         JAX_OPS_UNROLL
         for (int row = 0; row < kRows; ++row) {
           A& sum = sums.at[row * kOwnColumns + column];
@@ -66,7 +67,8 @@ JAX_OPS_DEVICE void AddWord(OwnWords words, uint32_t mask, Packet<float> steps, 
   }
 }
 
-template <typename T, int kBits, int kRows>
+// With kAligned, every word is full, and its features can be loaded in whole packets.
+template <typename T, int kBits, int kRows, bool kAligned>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     MultiplyPanels(const __grid_constant__ Problem p) {
   constexpr int kCodes = 32 / kBits;
@@ -74,8 +76,6 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   const int words = p.words, block_size = p.block_size, features = p.features;
   const int column = ThreadIndex() % kThreadsAcross * kOwnColumns;
   const int first_word = ThreadIndex() / kThreadsAcross;
-  // In a register, the mask leaves room for the exponent as the constant of one instruction.
-  const uint32_t mask = Kept((1u << kBits) - 1);
   // The tiles of one panel are neighbours, so that all but the first find it in L2.
   for (int64_t task = BlockIndex(); task < p.members.size() * panels * tiles; task += GridSize()) {
     const int64_t top = task % tiles * kRows, panel = task / tiles % panels;
@@ -96,8 +96,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       next = after_next;
       after_next = load(word + 2 * kThreadsDown);
       const int within = at.column * kCodes, feature = at.row * block_size + within;
-      AddWord<T, kBits, kRows>(
-          own, mask, LoadAligned<Packet<float>>(steps + at.row * kPanelColumns), x + feature,
+      AddWord<T, kBits, kRows, kAligned>(
+          own, LoadAligned<Packet<float>>(steps + at.row * kPanelColumns), x + feature,
           p.rows.stride[kX], rows, Least(block_size - within, features - feature), totals);
     }
     totals = ColumnSum(totals, kThreadsAcross);
@@ -112,23 +112,26 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   }
 }
 
-template <typename T, int kBits, int kRows>
+template <typename T, int kBits, int kRows, bool kAligned>
 void LaunchTiles(const Problem& p, Stream& stream) {
   const int64_t tasks = p.members.size() * p.panels.extent * CeilDiv(p.rows.extent, kRows);
   const Grid grid{tasks, kThreads, kThreads * sizeof(Sums<T, kRows>)};
-  Launch<MultiplyPanels<T, kBits, kRows>>(stream, grid, p);
+  Launch<MultiplyPanels<T, kBits, kRows, kAligned>>(stream, grid, p);
 }
 
 void Run(Call& call, Stream& stream) {
   const Problem p = ParseForward(call);
   Require(p.slots() < 1 << 28, "on CUDA, there must be fewer than 2^28 features");
+  const bool has_full_words =
+      p.features % p.codes_per_word() == 0 && p.block_size % p.codes_per_word() == 0;
   WithFloatType(p.dtype, [&]<typename T>() {
     WithBits(p.bits, [&]<int kBits>() {
+      if (!has_full_words || !IsAligned(p.x)) return LaunchTiles<T, kBits, 1, false>(p, stream);
       // Several rows of float64 would not fit the registers.
       if constexpr (!std::is_same_v<T, double>) {
-        if (p.rows.extent > 1) return LaunchTiles<T, kBits, kMostRows>(p, stream);
+        if (p.rows.extent > 1) return LaunchTiles<T, kBits, kMostRows, true>(p, stream);
       }
-      LaunchTiles<T, kBits, 1>(p, stream);
+      LaunchTiles<T, kBits, 1, true>(p, stream);
     });
   });
 }

@@ -17,7 +17,16 @@ from benchmarks import __main__ as command
 from benchmarks import publish, suites
 from benchmarks.harness import device_clock, heap, measure, peers, results, turns
 from benchmarks.harness.workload import Contestant, Disagreement, Role, Workload, training_steps
-from benchmarks.ops import dropout, group_norm, lsq, models, octree_conv, odd_shapes, prroi, quantized_matmul
+from benchmarks.ops import (
+    dropout,
+    group_norm,
+    lsq,
+    models,
+    octree_conv,
+    odd_shapes,
+    prroi,
+    quantized_matmul,
+)
 from benchmarks.reporting import compare, report
 from tests.support.data import DATA
 from tests.support.processes import run_python

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import stat
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -203,4 +204,7 @@ loaded = load_quantized(nnx.eval_shape(make), {str(tmp_path / "large")!r})
 assert not loaded(np.ones(8192, np.float32)).any()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
-    assert int(run_python("-c", program).stdout) < 220_000
+    # A process starts with its parent's peak, so its parent must be a small one.
+    launch = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    rise = int(run_python("-c", launch, "-c", program).stdout)
+    assert 30e6 < rise * (1 if sys.platform == "darwin" else 1024) < 230e6

@@ -16,6 +16,7 @@ import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
 from tests.stored import checkpoints
+from tests.stored.record_quantized import EveryKind
 from tests.support.arrays import assert_close, refused
 from tests.support.data import DATA, load
 from tests.support.kernels import kernel_calls
@@ -134,3 +135,11 @@ def test_a_stored_linen_checkpoint(path, standard_promotion):
     assert flatten_dict(fresh, sep="/").keys() == flatten_dict(state, sep="/").keys()
     y, _ = checkpoints.call_linen(layer, state, *args)
     assert_close(y, arrays["training"])
+
+
+@each_file("quantized")
+def test_a_stored_quantised_model(path, standard_promotion):
+    structure = nnx.eval_shape(lambda: EveryKind(nnx.Rngs(1)))
+    outputs = jax_ops.nnx.load_quantized(structure, path.with_suffix(".safetensors"))()
+    for name, expected in load(path).items():
+        assert_close(outputs[name], expected)

@@ -75,7 +75,7 @@ def _norm_pass(number: int, name: str, elements: float) -> Budget:
 
 def _packed_product(rows: int, most: float) -> Budget:
     """Its elements are weights. For 32 of them it loads their words, their steps and each row."""
-    pattern = f"MultiplyPanelsINS_8BFloat16ELi4ELi{rows}E"
+    pattern = f"MultiplyPanelsINS_8BFloat16ELi4ELi{rows}ELb1"
     label = f"Product of {rows} x 4-bit weights"
     return Budget(label, pattern, "quantized_matmul_forward", most, 32 / (2 + rows))
 

@@ -76,11 +76,14 @@ def make_case(shape, columns, bits, block_size=None):
     )
 
 
-PTX = [("MultiplyPanels", 21, [WIDE_LOAD])]
+PTX = [("MultiplyPanels", 33, [WIDE_LOAD])]
 
 CASES = {"blocks": make_case((70,), 40, 4, 32), "channels": make_case((2, 38), 48, 8)}
 EDGES = {
     "two-bits": make_case((3, 200), 48, 2, 64),
+    "full-words": make_case((1, 1096), 20, 4, 64),
+    "full-words-two-bits": make_case((5, 208), 33, 2, 32),
+    "full-words-eight-bits": make_case((6, 76), 16, 8, 12),
     "three-bits": make_case((2, 3, 65), 17, 3, 16),
     "blocks-that-split-words": make_case((5, 301), 33, 4, 13),
     "blocks-of-one": make_case((2, 9), 5, 6, 1),

@@ -1,0 +1,42 @@
+"""The example that saves a four-bit SmolLM2 and answers from its file."""
+
+import itertools
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from examples.chat.decoding import Decoder
+from examples.pretrained import smollm_model
+from jax_ops.nnx import quantize_model, to_integer
+from tests.project.running import numbers
+from tests.support.outside import published
+from tests.support.processes import run_python
+
+
+def test_the_cache_gives_the_tokens_of_the_whole_text(
+    monkeypatch, standard_promotion, quick_compiles
+):
+    monkeypatch.setattr(smollm_model, "BLOCKS", 2)
+    monkeypatch.setattr(smollm_model, "TOKENS", 300)
+    model = to_integer(quantize_model(smollm_model.SmolLm(nnx.Rngs(0)), weight_bits=4))
+    prompt = [5, 200, 17, 9]
+    answer = list(Decoder(model, len(prompt), 8).generate(prompt))
+    logits = nnx.jit(smollm_model.SmolLm.__call__)(model, np.int32([prompt + answer]))
+    assert answer == logits[0, len(prompt) - 1 : -1].argmax(1).tolist()
+    assert len(list(itertools.groupby(answer))) > 4  # One repeated token would show little.
+
+
+def test_a_new_process_answers_from_the_file(tmp_path):
+    pytest.importorskip("tokenizers", reason="the extra pretrained is not installed")
+    for name in ("model.safetensors", "tokenizer.json"):
+        published("HuggingFaceTB/SmolLM2-135M-Instruct", name)
+    file = tmp_path / "new" / "model.safetensors"
+    arguments = "--quick", "--tokens=16", f"--file={file}", "What is the capital of France?"
+    output = run_python("-m", "examples.chat", *arguments, JAX_OPS_DATA="").stdout
+    assert "Paris" in output and numbers(r"came at (\S+) a second", output) > 0
+    assert 80e6 < file.stat().st_size < 95e6
+
+    file.write_bytes(file.read_bytes()[:-1])
+    failed = run_python("-m", "examples.chat.answer", f"--file={file}", check=False)
+    assert failed.returncode == 2 and "truncated" in failed.stderr
