@@ -49,8 +49,10 @@ def _block_by_block(x: jax.Array, weight: Any) -> jax.Array:
     return (sums * steps[:, None]).sum(0).astype(x.dtype)
 
 
-def _read_all(x: jax.Array, weights: Sequence[jax_ops.PackedWeight]) -> list[jax.Array]:
-    return [array.max() for array in jax.tree.leaves(weights)]
+def _streaming(size: int) -> Contestant:
+    """Reads so many bytes. XLA does that fastest in the product of a matrix and a vector."""
+    operands = normal(0, (size // 4096, 1024), "float32"), normal(1, (1024,), "float32")
+    return Contestant("floor: memory", Role.FLOOR, operands, jnp.matmul, check=None)
 
 
 def _in_onnxruntime(x: jax.Array, layers: Sequence[Layer], bits: int) -> Peers:
@@ -109,6 +111,7 @@ def workload(
     layers = [_random_layer(seed, *shape, bits) for seed, shape in enumerate(shapes)]
     x = normal(0, (rows, widths[0]), dtype)
     packed = [jax_ops.pack_weight(*layer, bits=bits, block_size=BLOCK) for layer in layers]
+    size = sum(weight.nbytes for weight in packed)
     floats = [jnp.asarray(layer.weights(), dtype) for layer in layers]
     narrow = [
         (jnp.asarray(codes.reshape(len(steps), BLOCK, -1), f"int{bits}"), jnp.asarray(steps))
@@ -125,13 +128,12 @@ def workload(
         contestant("float", Role.PLAIN, jnp.matmul, floats),
         contestant("float, transposed", Role.PLAIN, jnp.inner, [own.T for own in floats]),
         contestant("XLA's integers", Role.PLAIN, _unpacking, narrow),
-        Contestant("floor: memory", Role.FLOOR, (x, packed), _read_all, check=None),
+        _streaming(size),
     ]
     if rows < BLOCK:  # With more, the sums of all blocks are larger than the weights.
         contestants.append(
             contestant("XLA's integers, by blocks", Role.PLAIN, _block_by_block, narrow)
         )
-    size = sum(weight.nbytes for weight in packed)
     about = f"x {x.shape}, {depth} layers of {widths[0]}x{widths[1]} at {bits} bits, forward only"
     peers = functools.partial(_in_onnxruntime, x, layers, bits)
     return Workload(about, contestants, x.nbytes, Work("B", size, size), peers)

@@ -1,4 +1,6 @@
 // Few rows times packed weights. Codes go from memory to registers, and are never stored as floats.
+#include <cmath>
+
 #include "common/cpu/scratch.h"
 #include "quantized_matmul/cpu_passes.h"
 #include "quantized_matmul/cpu_weights.h"
@@ -17,6 +19,8 @@ constexpr int kSumsInFlight = 8;
 
 constexpr int64_t kBytesAhead = 2048;
 constexpr int kTasksForEachWorker = 3;
+// In nanoseconds. A model's products follow each other so closely that the pool is still awake.
+constexpr double kCostOfAThread = 2500;
 
 using Strip = Columns<float>[kVectors];
 
@@ -136,7 +140,8 @@ void Multiply(const Problem& p, Workers& workers) {
       }
     }
   };
-  workers.ForEach(tasks, cost, multiply);
+  // Each thread adds to the caller's time and divides the rest, so the root gives the least sum.
+  workers.ForEachOn(std::sqrt(cost / kCostOfAThread), tasks, multiply);
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ JAX_OPS_INLINE Vec<A> Decode(Words<A> words) {
   if constexpr (kVectorBytes >= 32 && std::is_same_v<A, float> && (1 << kBits) <= kLanes<A>) {
     // One register holds every code's value. The look-up ignores the bits above its index.
     const Signed codes = Signed(Iota<uint32_t>() << (32 - kBits)) >> (32 - kBits);
-    return LookUp(__builtin_convertvector(codes, Vec<A>), words >> kBits * kPlace);
+    return LookUp<1 << kBits>(__builtin_convertvector(codes, Vec<A>), words >> kBits * kPlace);
   } else {
     const Signed on_top = Signed(words << (32 - kBits * (kPlace + 1)));
     return __builtin_convertvector(on_top >> (32 - kBits), Vec<A>);

@@ -12,15 +12,20 @@ constexpr int kOwnColumns = 4, kThreadsAcross = kPanelColumns / kOwnColumns;
 constexpr int kThreadsDown = kThreads / kThreadsAcross;
 constexpr int kMostRows = 4;
 
+// For each code in half a word. An instruction has room for one constant, so these take registers.
+template <int kBits>
+struct Masks {
+  uint32_t at[16 / kBits];
+};
+
 // Cards convert integers slowly. So the code goes into the mantissa of a float whose bit there is
 // worth 1, with its sign bit flipped, and an exact subtraction leaves its value.
 template <int kBits>
-JAX_OPS_DEVICE float Decode(uint32_t word, int place) {
-  constexpr uint32_t kMask = (1u << kBits) - 1;
+JAX_OPS_DEVICE float Decode(uint32_t word, Masks<kBits> masks, int place) {
   const int shift = place * kBits % 16;
   const uint32_t half = place * kBits < 16 ? word : word >> 16;
   const uint32_t exponent = (127 + 23 - shift) << 23, sign = 1 << (kBits - 1);
-  const uint32_t bits = (half & kMask << shift) ^ (exponent | sign << shift);
+  const uint32_t bits = (half & masks.at[shift / kBits]) ^ (exponent | sign << shift);
   float biased;
   memcpy(&biased, &bits, sizeof(biased));
   return biased - float((1 << (23 - shift)) + sign);
@@ -33,7 +38,7 @@ using OwnWords = Packet<uint32_t, kOwnColumns>;
 // Adds the products of one word in each column. `x` is at its first feature, and has `count` of
 // them.
 template <typename T, int kBits, int kRows, bool kAligned>
-JAX_OPS_DEVICE void AddWord(OwnWords words, Packet<float> steps, const T* x, int64_t row_stride,
+JAX_OPS_DEVICE void AddWord(OwnWords words, Masks<kBits> masks, Packet<float> steps, const T* x, int64_t row_stride,
                             int rows, int count, Sums<T, kRows>& totals) {
   using A = Wide<T>;
   constexpr int kCodes = 32 / kBits, kAtOnce = Least(kCodes, kPacket<T>);
@@ -52,7 +57,7 @@ JAX_OPS_DEVICE void AddWord(OwnWords words, Packet<float> steps, const T* x, int
     for (int at = 0; at < kAtOnce; ++at) {
       JAX_OPS_UNROLL
       for (int column = 0; column < kOwnColumns; ++column) {
-        const A code = Decode<kBits>(words.at[column], first + at);
+        const A code = Decode<kBits>(words.at[column], masks, first + at);
         JAX_OPS_UNROLL
         for (int row = 0; row < kRows; ++row) {
           A& sum = sums.at[row * kOwnColumns + column];
@@ -76,6 +81,12 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   const int words = p.words, block_size = p.block_size, features = p.features;
   const int column = ThreadIndex() % kThreadsAcross * kOwnColumns;
   const int first_word = ThreadIndex() / kThreadsAcross;
+  // Made from kBits, they would become constants again.
+  Masks<kBits> masks;
+  JAX_OPS_UNROLL
+  for (int place = 0; place < 16 / kBits; ++place) {
+    masks.at[place] = ((1u << p.bits) - 1) << place * kBits;
+  }
   // The tiles of one panel are neighbours, so that all but the first find it in L2.
   for (int64_t task = BlockIndex(); task < p.members.size() * panels * tiles; task += GridSize()) {
     const int64_t top = task % tiles * kRows, panel = task / tiles % panels;
@@ -96,8 +107,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       next = after_next;
       after_next = load(word + 2 * kThreadsDown);
       const int within = at.column * kCodes, feature = at.row * block_size + within;
-      AddWord<T, kBits, kRows, kAligned>(
-          own, LoadAligned<Packet<float>>(steps + at.row * kPanelColumns), x + feature,
+      AddWord<T, kBits, kRows, kAligned>(own, masks, LoadAligned<Packet<float>>(steps + at.row * kPanelColumns), x + feature,
           p.rows.stride[kX], rows, Least(block_size - within, features - feature), totals);
     }
     totals = ColumnSum(totals, kThreadsAcross);

@@ -10,21 +10,20 @@ import numpy as np
 
 from examples.pretrained.smollm_model import HEAD_WIDTH, SHARED_HEADS, Attention, SmolLm
 
-# The keys and the values of one block, each `(SHARED_HEADS, tokens, HEAD_WIDTH)`.
+# One block's keys as `(SHARED_HEADS, HEAD_WIDTH, tokens)`, and its values with the last two axes
+# swapped. XLA multiplies them fastest like that.
 Memory = tuple[jax.Array, jax.Array]
 
 
 def _attend(layer: Attention, x: jax.Array, memory: Memory, start: Any) -> tuple[jax.Array, Memory]:
     count = x.shape[1]
     positions = start + jnp.arange(count)
-    query, *new = layer.project(x, positions.astype(np.float32))
-    keys, values = (
-        jax.lax.dynamic_update_slice_in_dim(old, own[0].swapaxes(0, 1), start, 1)
-        for old, own in zip(memory, new, strict=True)
-    )
+    query, key, value = layer.project(x, positions.astype(np.float32))
+    keys = jax.lax.dynamic_update_slice_in_dim(memory[0], key[0].transpose(1, 2, 0), start, 2)
+    values = jax.lax.dynamic_update_slice_in_dim(memory[1], value[0].swapaxes(0, 1), start, 1)
     query = query.reshape(count, SHARED_HEADS, -1, HEAD_WIDTH) * HEAD_WIDTH**-0.5
-    scores = jnp.einsum("thgd,hsd->htgs", query, keys)
-    is_visible = jnp.arange(keys.shape[1])[None] <= positions[:, None]
+    scores = jnp.einsum("thgd,hds->htgs", query, keys)
+    is_visible = jnp.arange(keys.shape[2])[None] <= positions[:, None]
     weights = jax.nn.softmax(jnp.where(is_visible[None, :, None], scores, -jnp.inf))
     mixed = jnp.einsum("htgs,hsd->thgd", weights, values)
     return layer.o_proj(mixed.reshape(x.shape)), (keys, values)
@@ -44,8 +43,8 @@ def next_logits(
 
 
 def empty_cache(model: SmolLm, length: int) -> list[Memory]:
-    shape = SHARED_HEADS, length, HEAD_WIDTH
-    return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in model.layers]
+    keys, values = (SHARED_HEADS, HEAD_WIDTH, length), (SHARED_HEADS, length, HEAD_WIDTH)
+    return [(jnp.zeros(keys), jnp.zeros(values)) for _ in model.layers]
 
 
 class Decoder:

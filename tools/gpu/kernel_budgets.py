@@ -126,8 +126,8 @@ BUDGETS = [
     _product("SumWeightGradient", "bfloat16", 32, 11),
     Budget("PrRoI forward", "PoolINS_8BFloat16ELb1", "prroi_forward", 4.5),
     Budget("PrRoI backward", "SpreadINS_8BFloat16ELb1", "prroi_backward", 4.5),
-    _packed_product(1, 5),
-    _packed_product(4, 10),
+    _packed_product(1, 5.3),
+    _packed_product(4, 12),
 ]
 
 

@@ -116,14 +116,17 @@ JAX_OPS_INLINE V Permute(V values, Vec<IntLike<Lane<V>>> sources) {
 #endif
 }
 
-// As Permute, but only the low bits of each source count.
+// The table's first kEntries repeat along it, and only as many low bits of each source count.
+template <int kEntries>
 JAX_OPS_INLINE Vec<float> LookUp(Vec<float> table, Vec<uint32_t> sources) {
 #if defined(__AVX512F__)
   return _mm512_permutexvar_ps(__m512i(sources), table);
-#elif defined(__AVX2__)
-  return _mm256_permutevar8x32_ps(table, __m256i(sources));
 #else
-  return Permute(table, Vec<int32_t>(sources % kLanes<float>));
+#if defined(__AVX2__)
+  // AMD's processors permute within each half of a register far faster than across it.
+  if constexpr (kEntries <= 4) return _mm256_permutevar_ps(table, __m256i(sources));
+#endif
+  return Permute(table, Vec<int32_t>(sources % kEntries));
 #endif
 }
 

@@ -78,7 +78,12 @@ class Loop {
 }  // namespace
 
 void Workers::ForEach(int64_t tasks, double cost, const std::function<void(int64_t, int)>& task) {
-  const int threads = std::min({double(count_), double(tasks), cost / kWakeCost});
+  ForEachOn(cost / kWakeCost, tasks, task);
+}
+
+void Workers::ForEachOn(double wanted, int64_t tasks,
+                        const std::function<void(int64_t, int)>& task) {
+  const int threads = std::min({double(count_), double(tasks), wanted});
   if (threads <= 1) {
     for (int64_t index = 0; index < tasks; ++index) task(index, 0);
     FinishStores();

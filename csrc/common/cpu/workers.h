@@ -25,6 +25,8 @@ class Workers {
   // `cost` estimates the whole loop in nanoseconds on one core. It decides only how many threads
   // are woken: a kernel cuts its work by the problem's size, so results do not depend on them.
   void ForEach(int64_t tasks, double cost, const std::function<void(int64_t, int)>& task);
+  // The same, for a kernel that knows better how many threads its loop repays.
+  void ForEachOn(double wanted, int64_t tasks, const std::function<void(int64_t, int)>& task);
 
   // Runs body(begin, end, worker) over [0, items), where each costs about `item_cost` nanoseconds.
   // The ranges start at multiples of `grain`.
