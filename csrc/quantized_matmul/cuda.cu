@@ -38,8 +38,8 @@ using OwnWords = Packet<uint32_t, kOwnColumns>;
 // Adds the products of one word in each column. `x` is at its first feature, and has `count` of
 // them.
 template <typename T, int kBits, int kRows, bool kAligned>
-JAX_OPS_DEVICE void AddWord(OwnWords words, Masks<kBits> masks, Packet<float> steps, const T* x, int64_t row_stride,
-                            int rows, int count, Sums<T, kRows>& totals) {
+JAX_OPS_DEVICE void AddWord(OwnWords words, Masks<kBits> masks, Packet<float> steps, const T* x,
+                            int64_t row_stride, int rows, int count, Sums<T, kRows>& totals) {
   using A = Wide<T>;
   constexpr int kCodes = 32 / kBits, kAtOnce = Least(kCodes, kPacket<T>);
   Sums<T, kRows> sums = {};
@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       next = after_next;
       after_next = load(word + 2 * kThreadsDown);
       const int within = at.column * kCodes, feature = at.row * block_size + within;
-      AddWord<T, kBits, kRows, kAligned>(own, masks, LoadAligned<Packet<float>>(steps + at.row * kPanelColumns), x + feature,
+      AddWord<T, kBits, kRows, kAligned>(
+          own, masks, LoadAligned<Packet<float>>(steps + at.row * kPanelColumns), x + feature,
           p.rows.stride[kX], rows, Least(block_size - within, features - feature), totals);
     }
     totals = ColumnSum(totals, kThreadsAcross);
