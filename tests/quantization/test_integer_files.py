@@ -208,3 +208,47 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     launch = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
     rise = int(run_python("-c", launch, "-c", program).stdout)
     assert 30e6 < rise * (1 if sys.platform == "darwin" else 1024) < 230e6
+
+
+class WithTable(nnx.Module):
+    def __init__(self, table):
+        self.layer, self.table = nnx.Linear(70, 4, rngs=nnx.Rngs(0)), table
+
+    def __call__(self, x):
+        return self.layer(x) + self.table
+
+
+def test_plain_arrays_come_back_as_they_were(tmp_path):
+    def make():
+        table = jnp.sin(jnp.arange(4.0))
+        return nnx.List([WithTable(table), WithTable(table)])
+
+    quantized = quantize_model(make(), weight_bits=4)
+    save_quantized(quantized, tmp_path / "file")
+    loaded = load_quantized(nnx.eval_shape(make), tmp_path / "file")
+    for found, expected in zip(loaded, to_integer(quantized), strict=True):
+        assert_equal(found(X), expected(X))
+    large = np.array([2**40 + 5])
+    save_quantized(quantize_model(WithTable(large), weight_bits=4), tmp_path / "file")
+    assert_equal(load_quantized(WithTable(0 * large), tmp_path / "file").table, large)
+
+
+def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+    def quantised(table=0):
+        return quantize_model(WithTable(table), weight_bits=4)
+
+    cast = to_integer(quantised())
+    cast.layer.packed.steps.set_value(cast.layer.packed.steps[...].astype(jnp.bfloat16))
+    for model, cause in [
+        (cast, "keep its steps in float32"),
+        (quantised(jnp.ones(4, jnp.float8_e4m3fn)), "'table' must have a usual dtype"),
+        (nnx.eval_shape(quantised), "hold arrays, got only the shape"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            save_quantized(model, tmp_path / "file")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_array_of_a_dtype_that_numpy_lacks(file):
+    rewrite(file, lambda arrays, _: arrays.update({"last.bias": np.ones(3, jnp.float8_e4m3fn)}))
+    assert_refused(file, "'last.bias' must have a dtype that save_quantized writes, got F8_E4M3")

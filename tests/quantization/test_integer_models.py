@@ -284,3 +284,26 @@ def test_what_needs_float_kernels_says_that_they_are_gone():
     ):
         with pytest.raises(ValueError, match="still have its float kernels"):
             function(integer)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer: layer.kernel[...],
+        lambda layer: layer.kernel.T,
+        lambda layer: jnp.ones(8) @ layer.kernel,
+        lambda layer: jnp.asarray(layer.kernel),
+        lambda layer: layer.kernel.set_value(jnp.ones((8, 4))),
+        lambda layer: setattr(layer, "kernel", nnx.Param(jnp.ones((8, 4)))),
+    ],
+)
+def test_the_kernels_values_are_neither_read_nor_written(use):
+    layer = to_integer(QuantLinear(8, 4, weight_bits=4, rngs=nnx.Rngs(0)))
+    assert (layer.kernel.shape, layer.kernel.dtype) == ((8, 4), np.float32)
+    with pytest.raises(TypeError, match="no float kernel to read or write"):
+        use(layer)
+
+
+def test_flax_tabulates_an_integer_model():
+    layer = to_integer(QuantLinear(8, 4, weight_bits=4, rngs=nnx.Rngs(0)))
+    assert "IntegerLinear" in nnx.tabulate(layer, jnp.ones(8), console_kwargs={"width": 200})

@@ -114,3 +114,26 @@ def convert_and_print_what_was_said():
 
 def test_the_libraries_print_nothing():
     assert run_function(convert_and_print_what_was_said, default_flags=True) == ""
+
+
+class TwoSequences(nnx.Module):
+    def __init__(self):
+        self.layer = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
+
+    def __call__(self, source, target, source_mask, target_mask):
+        return self.layer(source * source_mask).mean(1) + self.layer(target * target_mask).mean(1)
+
+
+def test_sequences_that_are_equally_long_by_chance_may_differ_in_the_file(rng):
+    def inputs(batch, *lengths):
+        return [normal(rng, (batch, length, width)) for width in (4, 1) for length in lengths]
+
+    model = TwoSequences()
+    proto = to_onnx(model, *inputs(1, 5, 5), free_axes=(0, 1))
+    session, arrays = onnxruntime.InferenceSession(proto.SerializeToString()), inputs(2, 3, 7)
+    (y,) = session.run(None, {f"in_{index}": x for index, x in enumerate(arrays)})
+    assert_close(y, model(*arrays))
+    assert [own.shape[:2] for own in session.get_inputs()] == 2 * [
+        ["batch", "axis_1"],
+        ["batch", "axis_1_1"],
+    ]

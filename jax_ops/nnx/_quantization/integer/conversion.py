@@ -51,6 +51,10 @@ def convert(check: Checks, model: Model) -> Model:
     paths.check_model(check, model, may_be_integer=True)
     if not paths.modules(model, Quantized | Integer):
         check.refuse("model", "have a quantised layer (see quantize_model)", "none")
+    for place, leaf in jax.tree.leaves_with_path(nnx.state(model)):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            name = jax.tree_util.keystr(place, simple=True, separator=".")
+            check.refuse("model", "hold arrays", f"only the shape of {name!r}")
     copy = nnx.clone(with_kernels_as_used(model))
     layers = paths.modules(copy, Quantized)
     # By a float kernel's identity. Layers that share one go on sharing it, if they round it alike.

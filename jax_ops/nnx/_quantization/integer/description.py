@@ -44,15 +44,15 @@ def restructure(check: Checks, model: nnx.Module, entries: dict[str, Entry]) -> 
     """Gives a float model its integer layers, with only shapes in place of their arrays."""
     layers, kernels = paths.modules(model), dict[str, PackedKernel]()
     for path, entry in entries.items():
-        name, layer = f"the layer {path!r}", layers.get(path)
+        name, layer = f"the layer {path!r:.200}", layers.get(path)
         integer = conversion.INTEGER_CLASSES.get(type(layer))
         if integer is None or _kind_of(integer) != entry["kind"]:
             found = "no such layer" if layer is None else f"a {type(layer).__name__}"
-            check.refuse(name, f"be a {entry['kind']} in the model, as in the file", found)
+            check.refuse(name, f"be a {entry['kind']!s:.40} in the model, as in the file", found)
         kernel = getattr(layer, integer._weights_name).get_value()
         saved = f"{entry['dtype']}{[*entry['stack'], *entry['shape']]}"
         if (found := f"{kernel.dtype.name}{list(kernel.shape)}") != saved:
-            check.refuse(name, f"have a kernel of {saved} in the model, as in the file", found)
+            check.refuse(name, f"have a kernel of {saved:.200} in the model, as in the file", found)
         form = _read_form(check, name, entry)
         stack, packing = tuple(entry["stack"]), form.packing
         words, steps = (
@@ -65,7 +65,9 @@ def restructure(check: Checks, model: nnx.Module, entries: dict[str, Entry]) -> 
         )
         packed = kernels.setdefault(entry["owner"], PackedKernel(words, steps, form))
         if (packed.form, packed.stack) != (form, stack):
-            check.refuse(name, f"have the form of {entry['owner']!r}, whose kernel it shares", form)
+            check.refuse(
+                name, f"have the form of {entry['owner']!r:.200}, whose kernel it shares", form
+            )
         lsq = None if entry["input"] is None else _input_quantizer(path, entry["input"], stack)
         conversion.replace_kernel(layer, packed, lsq)
     inference.freeze_wrappers(model)

@@ -14,12 +14,23 @@ import numpy as np
 from flax import nnx
 
 from jax_ops._core.checks import Checks
+from jax_ops._core.unpromised import Tracer
 from jax_ops.nnx._layers.parameters import placement_of
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.integer import conversion, description
+from jax_ops.nnx._quantization.integer.kernels import PackedKernel
 from jax_ops.nnx._quantization.paths import Model
 
 FORMAT, VERSION = "jax_ops quantized model", "1"
+# Those that safetensors gives back to NumPy, by its names for them.
+_DTYPES = {
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "C64": "complex64",
+}
 
 
 def save_quantized(model: nnx.Module, path: str | os.PathLike[str]) -> None:
@@ -40,9 +51,13 @@ def save_quantized(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     integer = conversion.convert(check, model)
     arrays = {}
     for name, leaf in _named_leaves(check, nnx.state(integer)):
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            check.refuse("model", "hold arrays", f"only the shape of {name!r}")
         arrays[name] = np.array(_without_key_type(leaf), order="C", copy=None)
+        if (dtype := arrays[name].dtype.name) not in _DTYPES.values():
+            check.refuse(repr(name), "have a usual dtype, of 16 bits or more if a float", dtype)
+    for name, packed in paths.modules(integer, PackedKernel).items():
+        if packed.steps.dtype != np.float32:
+            expected = "keep its steps in float32 (cast the model before you quantise it)"
+            check.refuse(repr(name), expected, packed.steps.dtype)
     layers = json.dumps(description.describe(integer))
     checksum = _checksum(layers, {name: zlib.crc32(_bytes_of(x)) for name, x in arrays.items()})
     metadata = {"format": FORMAT, "version": VERSION, "layers": layers, "checksum": checksum}
@@ -91,6 +106,7 @@ def _load(check: Checks, model: Model, file: Any) -> Model:
         if isinstance(error, ValueError) and str(error).startswith(check.op):
             raise
         check.refuse("the file", "describe its layers", f"a damaged description ({error!r:.200})")
+    _expose_tables(model)
     definition, state = nnx.split(model)
     wanted = dict(_named_leaves(check, state))
     _check_names(check, set(wanted), set(file.keys()))
@@ -104,6 +120,14 @@ def _load(check: Checks, model: Model, file: Any) -> Model:
     loaded = nnx.merge(definition, jax.tree.unflatten(jax.tree.structure(state), leaves))
     conversion.make_ready(loaded)
     return loaded
+
+
+def _expose_tables(model: nnx.Module) -> None:
+    """`nnx.eval_shape` leaves an attribute that is a plain array as a tracer, outside the state."""
+    for module in paths.modules(model).values():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, Tracer):
+                setattr(module, name, nnx.data(jax.ShapeDtypeStruct(value.shape, value.dtype)))
 
 
 def _named_leaves(check: Checks, state: nnx.State) -> Iterator[tuple[str, Any]]:
@@ -138,6 +162,8 @@ def _read(check: Checks, file: Any, name: str, like: Any) -> np.ndarray:
     if (shape := tuple(file.get_slice(name).get_shape())) != np.shape(wanted):
         expected = f"have shape {shape!r:.200} in the model, as in the file"
         check.refuse(repr(name), expected, np.shape(wanted))
+    if (stored := file.get_slice(name).get_dtype()) not in _DTYPES:
+        check.refuse(repr(name), "have a dtype that save_quantized writes", stored)
     array = file.get_tensor(name)
     # A Python number has no dtype of its own, and `nnx.eval_shape` gives it JAX's default.
     found, own = map(jax.dtypes.canonicalize_dtype, (array.dtype, jnp.result_type(wanted)))
@@ -149,6 +175,8 @@ def _read(check: Checks, file: Any, name: str, like: Any) -> np.ndarray:
 def _restore(array: Any, like: Any) -> Any:
     if isinstance(like, bool | int | float):
         return array.item()
+    if isinstance(like, np.ndarray):
+        return array  # JAX would narrow 64 bits to 32.
     value = jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else array
     return jax.device_put(value, placement_of(like))
 

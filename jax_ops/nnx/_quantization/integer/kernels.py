@@ -68,6 +68,11 @@ class KernelForm:
         features, columns = math.prod(self.padded_inputs), math.prod(self.extents(self.outputs))
         return Packing(features, columns, self.bits, self.block_size or max(features, 1))
 
+    def takes(self, x: jax.Array) -> bool:
+        """Whether `x` ends in the kernel's input axes."""
+        extents = self.extents(self.inputs)
+        return bool(extents) and x.shape[-len(extents) :] == extents
+
     def pad_inputs(self, array: jax.Array, last_input: int) -> jax.Array:
         margins = [(0, 0)] * array.ndim
         margins[last_input] = 0, self.padding
@@ -111,11 +116,6 @@ class PackedKernel(nnx.Module):
     def codes_and_steps(self) -> tuple[jax.Array, jax.Array]:
         """In the shapes that `lsq` has for them."""
         return _codes_and_steps(self.words[...], self.steps[...], self.form)
-
-    def takes(self, x: jax.Array) -> bool:
-        """Whether `x` ends in the kernel's input axes."""
-        extents = self.form.extents(self.form.inputs)
-        return bool(extents) and x.shape[-len(extents) :] == extents
 
     def multiply(self, x: jax.Array) -> jax.Array:
         """Turns the input axes, at the end of `x`, into the output axes."""

@@ -6,7 +6,7 @@ packed product as a hook, and otherwise the unpacked kernel.
 
 import copy
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,26 @@ from jax_ops.nnx._quantization.kinds import without_padding
 from jax_ops.octree import Octree
 
 
+def _refuse_kernel(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        "An integer layer has no float kernel to read or write, and its rounded one would change "
+        "the model's results. Call the layer instead, or `attend` for a tied embedding, or give "
+        "the layer to `quantize_model` in skip."
+    )
+
+
+class _AbsentKernel:
+    """It has the kernel's shape and dtype, and refuses to give or take values."""
+
+    def __init__(self, packed: PackedKernel) -> None:
+        self.shape, self.dtype = (*packed.stack, *packed.form.shape), np.dtype(packed.form.dtype)
+        self.ndim = len(self.shape)
+
+    value = T = property(_refuse_kernel, _refuse_kernel)
+    get_value = set_value = astype = reshape = __getitem__ = __setitem__ = _refuse_kernel
+    __array__ = __jax_array__ = __matmul__ = __rmatmul__ = _refuse_kernel
+
+
 class Integer(nnx.Module):
     """What the integer layers add to the float ones, which come after it among their bases."""
 
@@ -34,10 +54,14 @@ class Integer(nnx.Module):
     input_quantizer: LSQ | None
 
     def __getattr__(self, name: str) -> Any:
-        """A model that reads its layer's kernel gets the unpacked one."""
         if name != self._weights_name:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return nnx.Param(self.packed.unpack())
+        return _AbsentKernel(self.packed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == self._weights_name:
+            _refuse_kernel()
+        super().__setattr__(name, value)
 
     @property
     def _runs_packed(self) -> bool:
@@ -70,7 +94,7 @@ class Integer(nnx.Module):
         return self.packed.multiply(x.astype(wider)).astype(dtype)
 
     def _suits(self, x: jax.Array) -> bool:
-        return x.dtype in FLOAT_DTYPES and self.packed.takes(x)
+        return x.dtype in FLOAT_DTYPES and self.packed.form.takes(x)
 
     def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         return self._stand_in()(self._quantize_input(inputs), *args, **kwargs)

@@ -24,7 +24,8 @@ def to_onnx(
         *example_inputs: The arrays of one call, each with the batch first. With real data, more
             convolutions run on integers, since the ranges of their outputs can be measured.
         free_axes: The axes that may have any length in the file. `(0, 1)` also frees a sequence's.
-            An axis is freed in each example in which it is as long as in the first.
+            An axis is freed in each example in which it is as long as in the first. Two examples
+            may then differ in length, if the model allows that.
     """
     if importlib.util.find_spec("jax2onnx") is None:
         raise ModuleNotFoundError(

@@ -18,6 +18,7 @@ from jax_ops._core.checks import Checks
 from jax_ops.nnx._quantization import paths
 from jax_ops.nnx._quantization.onnx import (
     dequantizing,
+    free_axes,
     freezing,
     graphs,
     output_grids,
@@ -26,15 +27,15 @@ from jax_ops.nnx._quantization.onnx import (
     stand_ins,
 )
 from jax_ops.nnx._quantization.onnx.checking import Comparison, Reference
+from jax_ops.nnx._quantization.onnx.free_axes import FreeAxis
 from jax_ops.nnx._quantization.onnx.graphs import Batch
-from jax_ops.nnx._quantization.onnx.probes import FreeLengths
 from jax_ops.nnx._quantization.progress import stage
 
 _OPSET = 23
 _check = Checks("to_onnx")
 
 
-def convert(model: nnx.Module, example_inputs: tuple[Any, ...], free_axes: Any) -> onnx.ModelProto:
+def convert(model: nnx.Module, example_inputs: tuple[Any, ...], axes: Any) -> onnx.ModelProto:
     paths.check_model(_check, model, may_be_integer=True)
     examples = [np.asarray(jnp.asarray(_check.array("example_inputs", x))) for x in example_inputs]
     if not examples or not all(x.size for x in examples):
@@ -42,9 +43,9 @@ def convert(model: nnx.Module, example_inputs: tuple[Any, ...], free_axes: Any) 
         _check.refuse("example_inputs", "be the arrays of one call, and not empty", got)
     if any(x.dtype == np.float64 for x in examples):
         _check.refuse("example_inputs", "be cast to float32, in which the file computes", "float64")
-    free = probes.free_lengths(_check, examples, free_axes)
     with _quiet():
-        return _convert(freezing.in_evaluation(model), examples, free)
+        model = freezing.in_evaluation(model)
+        return _convert(model, examples, free_axes.find(_check, model, examples, axes))
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _convert(model: nnx.Module, examples: Batch, free: FreeLengths) -> onnx.ModelProto:
+def _convert(model: nnx.Module, examples: Batch, free: list[FreeAxis]) -> onnx.ModelProto:
     batches: list[Batch] = [examples, probes.like(examples, free, model)]
     with _explaining(free), stage("Running the model"):
         reference = Reference(model, batches)
@@ -80,7 +81,7 @@ def _convert(model: nnx.Module, examples: Batch, free: FreeLengths) -> onnx.Mode
 
 
 def _checked_without_rounding(
-    model: nnx.Module, frozen: nnx.Module, batches: list[Batch], free: FreeLengths
+    model: nnx.Module, frozen: nnx.Module, batches: list[Batch], free: list[FreeAxis]
 ) -> Reference:
     """Rounding noise could hide an operation that is converted wrongly, so this looks without."""
     with stage("Running the model without rounding"):
@@ -99,15 +100,10 @@ def _refuse(fault: str) -> NoReturn:
 
 
 def _trace(
-    model: Any, examples: Batch, free: FreeLengths, limits: tuple[str, ...] = ()
+    model: Any, examples: Batch, free: list[FreeAxis], limits: tuple[str, ...] = ()
 ) -> onnx.ModelProto:
-    names = ", ".join(f"axis_{axis}" if axis else "batch" for axis in free)
-    symbols = dict(zip(free, jax.export.symbolic_shape(names, constraints=limits), strict=True))
-    inputs = []
-    for x in examples:
-        own = probes.free_axes_of(x, free)
-        shape = [symbols[axis] if axis in own else size for axis, size in enumerate(x.shape)]
-        inputs.append(jax.ShapeDtypeStruct(shape, x.dtype))
+    symbols = jax.export.symbolic_shape(", ".join(own.name for own in free), constraints=limits)
+    inputs = free_axes.shapes(examples, dict(zip(free, symbols, strict=True)))
 
     def call(*arrays: jax.Array) -> Any:
         with stand_ins.in_place():
@@ -123,7 +119,7 @@ def _trace(
         ) from error
     except (TypeError, ValueError) as error:
         # A slice of a table of positions, `table[:length]`, fits only up to the table's length.
-        found = re.search(r"min\((\d+), (axis_\d+)\)", str(error))
+        found = re.search(r"min\((\d+), (axis_\w+)\)", str(error))
         if not found or (limit := f"{found[2]} <= {found[1]}") in limits:
             raise
         return _trace(model, examples, free, (*limits, limit))
@@ -131,12 +127,13 @@ def _trace(
 
 
 @contextlib.contextmanager
-def _explaining(free: FreeLengths) -> Iterator[None]:
+def _explaining(free: list[FreeAxis]) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
         if free and not str(error).startswith("to_onnx"):
-            axes = " and ".join(f"axis {axis} of length {size}" for axis, size in free.items())
+            lengths = {own.axis: own.length for own in free}
+            axes = " and ".join(f"axis {axis} of length {size}" for axis, size in lengths.items())
             error.add_note(
                 f"to_onnx frees {axes} in every example, as free_axes asks. It calls the model "
                 "with other lengths there, one of them symbolic."
