@@ -121,7 +121,7 @@ def test_on_cuda_many_rows_go_to_xla_also_under_vmap(rng):
     for shape, calls in [((4, 4, 70), 1), ((4, 5, 70), 0)]:
         for function in (quantized_matmul, jax.vmap(quantized_matmul, (0, None))):
             traced = jax.jit(function).trace(normal(rng, shape), weight)
-            assert len(kernel_calls(traced.lower(lowering_platforms=["cuda"]).as_text())) == calls
+            assert len(kernel_calls(traced.lower(lowering_platforms=("cuda",)).as_text())) == calls
 
 
 @pytest.mark.transformation
