@@ -1,15 +1,15 @@
 """The example that saves a four-bit SmolLM2 and answers from its file."""
 
-import itertools
-
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 
-from examples.chat.decoding import Decoder
+from examples.chat.decoding import Decoder, empty_cache, next_logits
 from examples.pretrained import smollm_model
 from jax_ops.nnx import quantize_model, to_integer
 from tests.project.running import numbers
+from tests.support.arrays import assert_close
 from tests.support.outside import published
 from tests.support.processes import run_python
 
@@ -22,9 +22,13 @@ def test_the_cache_gives_the_tokens_of_the_whole_text(
     model = to_integer(quantize_model(smollm_model.SmolLm(nnx.Rngs(0)), weight_bits=4))
     prompt = [5, 200, 17, 9]
     answer = list(Decoder(model, len(prompt), 8).generate(prompt))
-    logits = nnx.jit(smollm_model.SmolLm.__call__)(model, np.int32([prompt + answer]))
-    assert answer == logits[0, len(prompt) - 1 : -1].argmax(1).tolist()
-    assert len(list(itertools.groupby(answer))) > 4  # One repeated token would show little.
+    tokens = np.int32(prompt + answer)
+    (expected,) = nnx.jit(smollm_model.SmolLm.__call__)(model, tokens[None])
+    assert answer == expected[len(prompt) - 1 : -1].argmax(1).tolist()
+    cache, step = empty_cache(model, 15), jax.jit(next_logits)
+    for start in range(0, 12, 4):
+        logits, cache = step(model, tokens[start : start + 4], cache, start)
+        assert_close(logits, expected[start + 3], 1e-4)
 
 
 def test_a_new_process_answers_from_the_file(tmp_path):
