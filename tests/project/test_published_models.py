@@ -1,5 +1,6 @@
 """The examples on published models, which are downloaded from Hugging Face."""
 
+import argparse
 import functools
 
 import jax
@@ -46,12 +47,16 @@ def test_resnet18_is_fitted_at_4_bits_and_runs_on_integers(tmp_path):
     assert size < 13 and convolutions == 20 and against_jax < 0.12
 
 
-def test_smollm2_is_fitted_at_4_bits(tmp_path):
+def test_smollm2_loads_with_its_perplexity(monkeypatch, standard_promotion, quick_compiles):
+    """Fitting it takes minutes, so distilgpt2 stands in for that below."""
     needs_the_extras()
+    from examples.pretrained import smollm
+
     for file in ("model.safetensors", "tokenizer.json"):
-        published("HuggingFaceTB/SmolLM2-135M-Instruct", file)
-    _, (exact, calibrated, fitted) = run_pretrained(tmp_path, "perplexity", "--model", "smollm2")
-    assert exact < 40 and 0 < fitted - exact < 0.7 * (calibrated - exact)
+        published(smollm.REPOSITORY, file)
+    monkeypatch.setenv("JAX_OPS_DATA", "")
+    task = smollm.task("smollm2", argparse.Namespace(text=None, small=True, embedding_bits=8))
+    assert 5 < task.score(functools.partial(predict, task.model))["perplexity"] < 40
 
 
 def test_distilgpt2_keeps_its_perplexity_in_jax_and_in_onnxruntime(

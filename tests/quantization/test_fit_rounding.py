@@ -212,14 +212,15 @@ def test_the_result_is_restored_whole_guarded_and_fine_tuned(rng):
 
     @nnx.jit
     def step(own, optimizer):
-        loss, gradients = nnx.value_and_grad(lambda m: jnp.square(m(x) - exact).mean())(own)
+        loss, gradients = nnx.value_and_grad(lambda m: jnp.square(m(x) - target).mean())(own)
         optimizer.update(own, gradients)
         return loss
 
-    exact, optimizer = model(x), nnx.Optimizer(fitted, optax.adam(1e-4), wrt=nnx.Param)
+    # The fit has left nothing to gain on the float model's own outputs for these samples.
+    target, optimizer = 1.5 * model(x), nnx.Optimizer(fitted, optax.adam(1e-3), wrt=nnx.Param)
     losses = [float(step(fitted, optimizer)) for _ in range(30)]
-    assert losses[0] == pytest.approx(np.square(restored(x) - exact).mean(), 1e-4)
-    assert losses[-1] < losses[0] and export_quantized(fitted)
+    assert losses[0] == pytest.approx(np.square(restored(x) - target).mean(), 1e-4)
+    assert losses[-1] < 0.5 * losses[0] and export_quantized(fitted)
 
 
 def with_nan(x):

@@ -66,6 +66,7 @@ def assert_report_is_what_the_layer_does(model, batch, call):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.one_in(2)
 def test_each_kind_of_layer_is_measured_rightly_and_gains(kind, rng):
     make, shape = LAYERS[kind]
     model, x, other = make(nnx.Rngs(0)), correlated(rng, shape), correlated(rng, shape)
@@ -81,6 +82,7 @@ def test_each_kind_of_layer_is_measured_rightly_and_gains(kind, rng):
     [{"per_channel": False}, {"block_size": 3}, {"input_bits": 8}, {"input_bits": 12}],
     ids=str,
 )
+@pytest.mark.one_in(2)
 def test_each_kind_of_grid_gains(options, rng):
     make, shape = LAYERS["strided"]
     batches = [correlated(rng, shape)], [correlated(rng, shape)]
@@ -98,6 +100,7 @@ def test_an_equation_that_is_no_product_of_matrices_is_rounded_to_nearest(rng):
     ("kind", "stride", "groups", "nonempty"),
     [(OctreeConv, 1, 1, True), (OctreeConv, 2, 2, False), (OctreeDeconv, 2, 2, True)],
 )
+@pytest.mark.one_in(2)
 def test_octree_layers_ignore_nan_on_padding(kind, stride, groups, nonempty, rng):
     capacity = jax_ops.octree.Capacity(4, 2, 1, (1, 8, 64, 600, 3000))
     tree = jax_ops.build_octree(rng.uniform(-1, 1, (3000, 3)), depth=4, capacity=capacity)

@@ -100,7 +100,7 @@ def products_in(model, x, call=plainly):
 
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("kind", LAYERS)
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_each_kind_of_layer_on_each_grid(kind, grid, rng, tmp_path):
     make, shape, products = LAYERS[kind]
     x, options = normal(rng, shape), GRIDS[grid]

@@ -274,7 +274,7 @@ def test_the_report_gives_each_layers_error_and_changes_nothing():
     report, kernel = quantization_report(model), model.head.kernel[...]
     change = kernel_of(export_quantized(model)["blocks.1.up"]) - kernel
     error = np.linalg.norm(change) / np.linalg.norm(kernel)
-    assert report.layers[3] == ("blocks.1.up", 3, None, 20, pytest.approx(error, 1e-5))
+    assert report.layers[3][:5] == ("blocks.1.up", 3, None, 20, pytest.approx(error, 1e-5))
     lines = [line.split() for line in str(report).splitlines()]
     assert lines[4:6] == [
         ["blocks.1.up", "3", "float", "20", f"{error:.2%}"],
