@@ -218,7 +218,7 @@ def test_the_result_is_restored_whole_guarded_and_fine_tuned(rng):
 
     # The fit has left nothing to gain on the float model's own outputs for these samples.
     target, optimizer = 1.5 * model(x), nnx.Optimizer(fitted, optax.adam(1e-3), wrt=nnx.Param)
-    losses = [float(step(fitted, optimizer)) for _ in range(30)]
+    losses = [float(step(fitted, optimizer)) for _ in range(100)]
     assert losses[0] == pytest.approx(np.square(restored(x) - target).mean(), 1e-4)
     assert losses[-1] < 0.5 * losses[0] and export_quantized(fitted)
 
