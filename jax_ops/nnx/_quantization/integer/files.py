@@ -159,10 +159,11 @@ def _check_names(check: Checks, of_model: set[str], of_file: set[str]) -> None:
 def _read(check: Checks, file: Any, name: str, like: Any) -> np.ndarray:
     """The shape is checked first, so that the model bounds the memory."""
     wanted = jax.eval_shape(_without_key_type, like) if _is_key(like) else like
-    if (shape := tuple(file.get_slice(name).get_shape())) != np.shape(wanted):
+    header = file.get_slice(name)
+    if (shape := tuple(header.get_shape())) != np.shape(wanted):
         expected = f"have shape {shape!r:.200} in the model, as in the file"
         check.refuse(repr(name), expected, np.shape(wanted))
-    if (stored := file.get_slice(name).get_dtype()) not in _DTYPES:
+    if (stored := header.get_dtype()) not in _DTYPES:
         check.refuse(repr(name), "have a dtype that save_quantized writes", stored)
     array = file.get_tensor(name)
     # A Python number has no dtype of its own, and `nnx.eval_shape` gives it JAX's default.

@@ -105,7 +105,12 @@ def _trace(
     model: Any, examples: Batch, free: list[FreeAxis], limits: tuple[str, ...] = ()
 ) -> onnx.ModelProto:
     symbols = jax.export.symbolic_shape(", ".join(own.name for own in free), constraints=limits)
-    inputs = free_axes.shapes(examples, dict(zip(free, symbols, strict=True)))
+    lengths = {
+        (index, own.axis): symbol
+        for own, symbol in zip(free, symbols, strict=True)
+        for index in own.examples
+    }
+    inputs = free_axes.shapes(examples, lengths)
 
     def call(*arrays: jax.Array) -> Any:
         with stand_ins.in_place():

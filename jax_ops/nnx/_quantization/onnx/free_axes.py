@@ -4,7 +4,6 @@ import itertools
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
 
 from jax_ops._core.checks import Checks, is_sequence
@@ -39,12 +38,11 @@ def find(check: Checks, model: nnx.Module, examples: Batch, free_axes: Any) -> l
     return found
 
 
-def shapes(examples: Batch, lengths: dict[FreeAxis, Any]) -> list[jax.ShapeDtypeStruct]:
-    """The examples' shapes, with these lengths along the free axes."""
+def shapes(examples: Batch, lengths: dict[tuple[int, int], Any]) -> list[jax.ShapeDtypeStruct]:
+    """The examples' shapes, with these lengths by an example's index and its axis."""
     found = [list(x.shape) for x in examples]
-    for free, length in lengths.items():
-        for index in free.examples:
-            found[index][free.axis] = length
+    for (index, axis), length in lengths.items():
+        found[index][axis] = length
     return [jax.ShapeDtypeStruct(own, x.dtype) for own, x in zip(found, examples, strict=True)]
 
 
@@ -78,11 +76,10 @@ def _may_differ(
 ) -> bool:
     """Neither length is 1, which would broadcast."""
     longer = max(examples[part[0]].shape[axis], 3)
-    arrays = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in examples]
-    for index in alike:
-        shape = np.array(examples[index].shape)
-        shape[axis] = (longer + 1) // 2 if index in part else longer
-        arrays[index] = arrays[index].update(shape=shape.tolist())
+    shorter = (longer + 1) // 2
+    arrays = shapes(
+        examples, {(index, axis): shorter if index in part else longer for index in alike}
+    )
     try:
         jax.eval_shape(lambda *own: nnx.clone(model)(*own), *arrays)  # type: ignore[operator]
     except Exception:  # A model may object in any way, as by an assertion.
