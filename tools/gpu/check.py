@@ -38,6 +38,7 @@ class Host:
     architecture: str  # As "90".
     gigabytes: float
     rehearsal: bool = False
+    has_modules: bool = False  # Whether they were built elsewhere, and lie beside the source.
 
     def workers(self, gigabytes_each: float) -> int:
         """How many processes the cores and the card's memory have room for."""
@@ -80,10 +81,10 @@ def _build(host: Host, _: Sequence[str]) -> Stage:
         Job("compile", ["cmake", "--build", str(BUILD), "--parallel", str(_cores())]),
         # Beside the Python source, so that nothing is installed in the machine's environment.
         Job("install", ["cmake", "--install", str(BUILD), "--prefix", str(ROOT)]),
-        # Otherwise the later stages could pass on plain JAX.
-        host.job("load", [sys.executable, "-c", _REFUSE_PLAIN_JAX]),
     ]
-    return Stage("build", jobs)
+    # Otherwise the later stages could pass on plain JAX.
+    load = host.job("load", [sys.executable, "-c", _REFUSE_PLAIN_JAX])
+    return Stage("build", [load] if host.has_modules else [*jobs, load])
 
 
 def _self_check(host: Host, _: Sequence[str]) -> Stage:
@@ -220,6 +221,7 @@ def _parser() -> argparse.ArgumentParser:
     choice("--rest", action="store_true", help="the second call's stages, with results in OUT/rest")
     choice("--stages", nargs="+", choices=STAGES, help="only these; `build` always runs")
     add("--ops", nargs="+", choices=registry.NAMES, default=registry.NAMES)
+    add("--built", action="store_true", help="use the modules in jax_ops/, and compile nothing")
     add("--seconds", type=float, default=SECONDS, help=f"for all stages (default: {SECONDS})")
     add(
         "--rehearse", metavar="SM", help="without a GPU: build for this one, as 90, and use the CPU"
@@ -235,6 +237,7 @@ def main(arguments: list[str] | None = None) -> int:
         host = Host("Rehearsal on the CPU", options.rehearse, gigabytes=80, rehearsal=True)
     if not host:
         parser.error("nvidia-smi finds no GPU. To try the check without one, pass --rehearse 90")
+    host = dataclasses.replace(host, has_modules=options.built)
     shutil.rmtree(LOGS, ignore_errors=True)
     LOGS.mkdir(parents=True)
     out = options.out / "rest" if options.rest else options.out
