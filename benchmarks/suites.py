@@ -20,6 +20,7 @@ ROLES = {
     "sweep": {Role.OURS, Role.TWIN, Role.FLOOR},
     "odd": {Role.OURS, Role.TWIN},
     "packed": set(Role),
+    "fused": set(Role),
     "gpu": set(Role),
 }
 _REHEARSAL_SIZE = 1 / 256

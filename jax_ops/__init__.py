@@ -2,6 +2,9 @@
 
 from jax_ops import octree
 from jax_ops._core.ffi import export_checks
+from jax_ops._fuse.api import fuse, fusion_report
+from jax_ops._fuse.report import FusionReport
+from jax_ops._ops.conv.op import conv
 from jax_ops._ops.dropout.op import dropout, dropout_mask, dropout_with_mask
 from jax_ops._ops.group_norm.op import group_norm_silu
 from jax_ops._ops.lsq.grid import lsq_init
@@ -16,13 +19,17 @@ from jax_ops._version import __version__ as __version__
 from jax_ops.octree import Octree, build_octree, octree_conv, octree_deconv, sparse_conv
 
 __all__ = [
+    "FusionReport",
     "Octree",
     "PackedWeight",
     "build_octree",
+    "conv",
     "dropout",
     "dropout_mask",
     "dropout_with_mask",
     "export_checks",
+    "fuse",
+    "fusion_report",
     "group_norm_silu",
     "lsq",
     "lsq_init",

@@ -85,6 +85,7 @@ def _enter(
 
 def _prepare(contestant: Contestant, timed: bool) -> _Ready:
     arguments, measurement = contestant.arguments, Measurement(contestant.name, contestant.role)
+    counts_temporaries = contestant.saved_bytes or contestant.is_whole_model
 
     def bind(function: Callable[..., Any]) -> Callable[[], Any]:
         """The measurement keeps the figures of the last function that is bound."""
@@ -92,7 +93,7 @@ def _prepare(contestant: Contestant, timed: bool) -> _Ready:
         if contestant.jit:
             compiled = jax.jit(function).lower(*arguments).compile()
             measurement.compile = time.perf_counter() - start
-            if contestant.saved_bytes and (analysis := compiled.memory_analysis()):
+            if counts_temporaries and (analysis := compiled.memory_analysis()):
                 measurement.temporary = analysis.temp_size_in_bytes
             function = compiled
         if timed:

@@ -52,6 +52,7 @@ class Contestant:
     saved_bytes: Callable[..., int] | None = None  # What the step keeps between its two passes.
     check: Callable[[Any, Any], None] | None = check_close  # Takes its result and ours.
     jit: bool = True
+    is_whole_model: bool = False  # If so, its temporaries are counted even without `saved_bytes`.
     time_factors: tuple[float, float] = (1, 1)  # Of forward and step, for a floor that is a rate.
 
 

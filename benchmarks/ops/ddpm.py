@@ -1,23 +1,14 @@
 """A training step of the DDPM UNet for CIFAR-10, beside diffusers' with the same random weights."""
 
-import copy
+import functools
 import importlib.util
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from benchmarks.harness import peers
-from benchmarks.harness.workload import (
-    Contestant,
-    Missing,
-    Peers,
-    Role,
-    Workload,
-    gradient_norm,
-    normal,
-)
+from benchmarks.harness.workload import Missing, Peers, Role, Workload, normal
+from benchmarks.ops import _steps
 
 
 def diffusers_unet(diffusers: Any, widths: tuple[int, ...]) -> Any:
@@ -35,75 +26,33 @@ def diffusers_unet(diffusers: Any, widths: tuple[int, ...]) -> Any:
     )
 
 
-def _in_diffusers(
-    diffusers: Any, models: Any, widths: Any, x: Any, times: Any, noise: Any
-) -> Peers:
-    """Gives `models` the weights of diffusers'."""
-    from jax_ops.nnx import load_torch_state
-
-    torch, theirs = peers.load("torch"), diffusers_unet(diffusers, widths)
-    for model in models:
-        load_torch_state(model, theirs.state_dict())
-
-    def forward(model: Any, x: Any, times: Any, _: Any) -> Any:
-        return model(x, times).sample
-
-    def step(model: Any, *inputs: Any) -> tuple[np.ndarray, np.ndarray]:
-        y = forward(model, *inputs)
-        loss = torch.nn.functional.mse_loss(y, inputs[-1])
-        gradients = torch.autograd.grad(loss, list(model.parameters()))
-        norm = torch.nn.utils.get_total_norm(gradients)
-        return np.moveaxis(peers.to_numpy(y), 1, -1), peers.to_numpy(norm)
-
-    def contestant(last: bool) -> Contestant:
-        layout = torch.channels_last if last else torch.contiguous_format
-        model = copy.deepcopy(theirs).to(peers.device(), memory_format=layout)
-        arguments = model, peers.images(x, last), peers.tensor(times), peers.images(noise, last)
-        name = f"torch, {'channels last' if last else 'NCHW'}"
-        return Contestant(name, Role.PEER, arguments, torch.no_grad()(forward), step, jit=False)
-
-    return [contestant(False), contestant(True)]
-
-
 def workload(dtype: str, batch: int) -> Workload:
     from flax import nnx  # Here, so that the other workloads run without it.
 
     from examples.diffusion import unet
+    from jax_ops.nnx import fuse, load_torch_state
 
-    x, noise = (normal(seed, (batch, unet.SIDE, unet.SIDE, 3), "float32") for seed in (0, 1))
-    times = jnp.arange(batch) * 999 // batch
-    models = [
-        unet.UNet(dtype=dtype, implementation=choice, rngs=nnx.Rngs(0))
-        for choice in ("auto", "xla")
-    ]
+    x = normal(0, (batch, unet.SIDE, unet.SIDE, 3), "float32")
+    inputs = x, jnp.arange(batch) * 999 // batch
+    model, plain = unet.UNet(dtype=dtype, rngs=nnx.Rngs(0)), unet.UNet(plain=True, rngs=nnx.Rngs(0))
+    nnx.update(plain, nnx.state(model, nnx.Param))
 
-    def others() -> Peers:
+    def in_diffusers(diffusers: Any) -> Peers:
         if dtype != "float32":
             return [Missing("diffusers", "its UNet is compared in float32 only")]
-        arguments = models, unet.WIDTHS, x, times, noise
-        return peers.using("diffusers", lambda diffusers: _in_diffusers(diffusers, *arguments))
+        theirs = diffusers_unet(diffusers, unet.WIDTHS)
+        for own in (model, plain):
+            load_torch_state(own, theirs.state_dict())
+        return _steps.in_torch(theirs, inputs, lambda model, *inputs: model(*inputs).sample)
 
-    def forward(model: Any, x: jax.Array, times: jax.Array, _: Any) -> jax.Array:
-        return model(x, times)
-
-    def step(model: Any, *inputs: Any) -> Any:
-        def loss(model: Any) -> tuple[jax.Array, jax.Array]:
-            y = forward(model, *inputs)
-            return jnp.mean((y - inputs[-1]) ** 2), y
-
-        gradients, y = nnx.grad(loss, has_aux=True)(model)
-        return y, gradient_norm(gradients)
-
-    ours = Contestant("jax_ops", Role.OURS, (models[0], x, times, noise), forward, step)
-    twin = Contestant(
-        'implementation="xla"', Role.TWIN, (models[1], x, times, noise), forward, step
+    contestants = [
+        *_steps.fused_and_plain(model, inputs),
+        _steps.in_nnx("plain Flax, fused", Role.VARIANT, plain, inputs, fuse(_steps.call)),
+    ]
+    about = f"the DDPM UNet on `ResBlock`, a training step, on {batch} images"
+    return Workload(
+        about, contestants, x.nbytes, peers=lambda: peers.using("diffusers", in_diffusers)
     )
-    return Workload(f"the DDPM UNet on {batch} images", [ours, twin], x.nbytes, peers=others)
 
 
-_HAS_FLAX = importlib.util.find_spec("flax") is not None
-STANDARD = {"ddpm": lambda dtype: workload(dtype, 8)} if _HAS_FLAX else {}
-NEIGHBOURS = {
-    f"ddpm-{batch}": lambda dtype, batch=batch: workload(dtype, batch)
-    for batch in ((4, 12) if _HAS_FLAX else ())
-}
+FUSED = {"ddpm": functools.partial(workload, batch=8)} if importlib.util.find_spec("flax") else {}

@@ -1,4 +1,4 @@
-"""Training steps of models in which our op is a small part: a transformer block, and QAT."""
+"""A training step of a transformer block, in which our dropout is a small part."""
 
 import importlib.util
 from typing import Any
@@ -9,12 +9,12 @@ import numpy as np
 
 from benchmarks.harness.workload import (
     Contestant,
-    Disagreement,
     Role,
     Workload,
     gradient_norm,
     normal,
 )
+from benchmarks.ops._steps import check_sizes
 
 
 def _contestant(name: str, role: Role, model: Any, x: jax.Array) -> Contestant:
@@ -34,15 +34,7 @@ def _contestant(name: str, role: Role, model: Any, x: jax.Array) -> Contestant:
         gradients, y = jax.grad(loss, has_aux=True)(params)
         return y, gradient_norm(gradients)
 
-    return Contestant(name, role, (*states, x), forward, step, check=_check_sizes)
-
-
-def _check_sizes(found: Any, expected: Any) -> None:
-    """Where masks or ties fall otherwise, single values differ, but their norms do not."""
-    for theirs, ours in zip(found, expected, strict=True):
-        their_size, size = np.linalg.norm(np.ravel(theirs)), np.linalg.norm(np.ravel(ours))
-        if not abs(their_size - size) <= 0.02 * size:
-            raise Disagreement(f"a result has the norm {their_size:.3g}, not {size:.3g}")
+    return Contestant(name, role, (*states, x), forward, step, check=check_sizes)
 
 
 def transformer(dtype: str, batch: int = 4, tokens: int = 512, width: int = 768) -> Workload:
@@ -90,28 +82,4 @@ def transformer(dtype: str, batch: int = 4, tokens: int = 512, width: int = 768)
     return Workload(f"a block of BERT on x {x.shape}", contestants, x.nbytes)
 
 
-def quantised_resnet(dtype: str, batch: int = 8, side: int = 112) -> Workload:
-    from flax import nnx
-
-    from examples.pretrained.resnet_model import ResNet18
-    from jax_ops.nnx import quantize_model
-
-    x, model = normal(0, (batch, side, side, 3), dtype), ResNet18(nnx.Rngs(0))
-
-    def contestant(name: str, role: Role, implementation: Any) -> Contestant:
-        quantised = quantize_model(
-            model, weight_bits=4, input_bits=8, implementation=implementation
-        )
-        nnx.jit(lambda own: own(x))(quantised)  # The first batch sets the steps.
-        return _contestant(name, role, quantised, x)
-
-    contestants = [
-        contestant("jax_ops", Role.OURS, "auto"),
-        contestant('implementation="xla"', Role.TWIN, "xla"),
-    ]
-    about = f"ResNet-18 with 4-bit weights and 8-bit inputs, on x {x.shape}"
-    return Workload(about, contestants, x.nbytes)
-
-
-_WORKLOADS = {"transformer": transformer, "qat-resnet": quantised_resnet}
-STANDARD = _WORKLOADS if importlib.util.find_spec("flax") else {}
+STANDARD = {"transformer": transformer} if importlib.util.find_spec("flax") else {}

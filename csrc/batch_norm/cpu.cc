@@ -2,6 +2,7 @@
 // a time, so that a vector of channels keeps its constants and its sums in registers.
 #include "common/cpu/memory.h"
 #include "common/cpu/scratch.h"
+#include "common/cpu/streaming.h"
 #include "common/registry.h"
 // After the vectors' Fma, which it uses.
 #include "batch_norm/problem.h"
@@ -17,8 +18,9 @@ template <typename T, Pass kPass>
 struct Sweep {
   using A = Wide<T>;
 
-  const Problem& p;
+  const Problem p;  // A copy, which the stores cannot be suspected of changing.
   Offsets<kBuffers> member;
+  bool streams;
 
   // `sums` has two rows of `pitch` elements.
   void Chunk(int64_t top, int64_t bottom, A* sums, int64_t pitch) const {
@@ -33,7 +35,11 @@ struct Sweep {
           Clear(row * p.channels);
         }
       }
-      Band(starts, count, sums, pitch);
+      if (IsSum(kPass) || !streams) {
+        Band(starts, count, sums, pitch);
+      } else {
+        for (int index = 0; index < count; ++index) StreamRow(starts[index]);
+      }
     }
   }
 
@@ -41,6 +47,24 @@ struct Sweep {
     std::fill_n(p.At<T>(kOut, member) + start, p.channels, T{});
     if (kPass == Pass::kBackward && p.has_residual) {
       std::fill_n(p.At<T>(kResidualGradient, member) + start, p.channels, T{});
+    }
+  }
+
+  // A streamed line must be filled in one go, so here the constants are loaded again for each row.
+  JAX_OPS_INLINE void StreamRow(int64_t start) const {
+    const T *x = p.At<T>(kX, member), *dy = p.At<T>(kDy, member), *extra = p.At<T>(kExtra, member);
+    const Output<T> out(p.At<T>(kOut, member) + start, true);
+    const Output<T> second_out(p.At<T>(kResidualGradient, member) + start, true);
+    for (int64_t c = 0; c < p.channels; c += kLanes<A>) {
+      const auto channel = p.ReadChannel<kPass, A>(
+          member, [&](const A* vector) JAX_OPS_INLINE_LAMBDA { return Load(vector + c); });
+      const auto read = [&](const T* array, bool present) JAX_OPS_INLINE_LAMBDA {
+        return present ? LoadInOrder(array + start + c, AllLanes()) : Vec<A>{};
+      };
+      const auto [first, second] = Compute<kPass>(channel, read(x, true), read(dy, TakesDy(kPass)),
+                                                  read(extra, p.has_extra), p.relu);
+      out.Put(c, first);
+      if (kPass == Pass::kBackward && p.has_residual) second_out.Put(c, second);
     }
   }
 
@@ -103,12 +127,15 @@ void RunPass(const Problem& p, Workers& workers) {
   const int64_t pitch = IsSum(kPass) ? RoundUp(p.channels, kLanes<A>) : 0;
   const Scratch<A> partials(tasks * 2 * pitch);
   const double cost = 20 + std::min<int64_t>(p.rows, kChunkRows) * (1 + 0.2 * p.channels);
+  const int64_t bytes = p.members.size() * p.rows * p.channels * sizeof(T);
+  // The cache is better spent on the inputs, which are read again, than on the result.
+  const bool streams = kCanStream && p.channels * sizeof(T) % 64 == 0 && OutgrowsCache(2 * bytes);
   workers.ForRanges(tasks, cost, [&](int64_t begin, int64_t end, int) {
     for (int64_t task = begin; task < end; ++task) {
       A* const sums = partials.data() + task * 2 * pitch;
       std::fill_n(sums, 2 * pitch, 0);
       const int64_t top = task % chunks * kChunkRows;
-      const Sweep<T, kPass> sweep = {p, p.members[task / chunks]};
+      const Sweep<T, kPass> sweep = {p, p.members[task / chunks], streams};
       sweep.Chunk(top, std::min(top + kChunkRows, p.rows), sums, pitch);
     }
   });

@@ -28,7 +28,7 @@ class Normaliser {
         first_(first),
         members_(samples),
         joined_(RowsToJoin(problem)),
-        chunk_rows_(joined_ * std::clamp<int64_t>(32768 / (joined_ * problem.channels), 32, 256)),
+        chunk_rows_(joined_ * std::clamp<int64_t>(65536 / (joined_ * problem.channels), 32, 256)),
         chunks_(CeilDiv(problem.positions, chunk_rows_)),
         pitch_(RoundUp(problem.channels, kLanes<A>)),
         uncached_(uncached),
@@ -309,8 +309,10 @@ void Normalise(const Problem& p, Pass pass, Workers& workers) {
       return;
     }
     const int64_t samples = p.members.size(), size = p.positions * p.channels;
-    // The cache is better spent on the inputs, which are read twice, than on the result.
-    const bool uncached = OutgrowsCache(2 * samples * size * sizeof(T));
+    // The cache is better spent on the inputs, which are read twice, than on the result. But on the
+    // way back the result holds dz, which saves a sigmoid.
+    const bool uncached =
+        OutgrowsCache((pass == Pass::kBackward ? 1 : 2) * samples * size * sizeof(T));
     if (samples < 4 * workers.count() || OutgrowsCache(workers.count() * size * sizeof(T))) {
       // As few samples at a time as give each worker a few megabytes, for the same reason.
       const int64_t together = CeilDiv(workers.count() * (int64_t{4} << 20), size * sizeof(T));

@@ -3,26 +3,32 @@
 
 #include "common/registry.h"
 #include "group_norm/cpu.h"
-#include "norm_conv/cpu_passes.h"
+#include "norm_conv/problem.h"
+#include "winograd/cpu_passes.h"
 
 namespace jax_ops::norm_conv {
 namespace {
 
-bool HasPixels(const Problem& p) { return p.members.size() * p.height * p.width > 0; }
+bool HasPixels(const conv::Problem& p) {
+  return p.members.size() * p.down.inputs * p.across.inputs > 0;
+}
 
 void Forward(Call& call, Workers& workers) {
-  const Problem p = Parse(call, /*backward=*/false);
+  Problem p = Parse(call, /*backward=*/false);
+  p.conv.norm = &p.norm;
   group_norm::Normalise(p.norm, group_norm::Pass::kMeasure, workers);
-  if (HasPixels(p)) Convolve(p, /*backward=*/false, workers);
+  if (HasPixels(p.conv)) winograd::Convolve(p.conv, /*backward=*/false, workers);
 }
 
 void Backward(Call& call, Workers& workers) {
-  const Problem p = Parse(call, /*backward=*/true);
-  if (HasPixels(p)) {
-    WriteKernelGradient(p, workers);
-    Convolve(p, /*backward=*/true, workers);
+  Problem p = Parse(call, /*backward=*/true);
+  p.conv.norm = &p.norm;
+  if (HasPixels(p.conv)) {
+    winograd::WriteKernelGradient(p.conv, workers);
+    winograd::Convolve(p.conv, /*backward=*/true, workers);
   } else {
-    std::fill_n(static_cast<float*>(p.data[kKernelGradient]), p.kernel_gradient_size, 0);
+    auto* gradient = static_cast<float*>(p.conv.data[conv::kKernelGradient]);
+    std::fill_n(gradient, p.conv.kernel_gradient_size, 0);
   }
   group_norm::Normalise(p.norm, group_norm::Pass::kBackward, workers);
 }

@@ -2,46 +2,16 @@
 // one sample: (height, width, channels). These kernels exist only for the CPU.
 #pragma once
 
-#include "common/batch.h"
-#include "common/call.h"
+#include "conv/problem.h"
 #include "group_norm/problem.h"
 
 namespace jax_ops::norm_conv {
 
 // Forward:  x, scale, bias, shift, kernel, [offset, residual], [key, rate] -> y, statistics
 // Backward: x, scale, bias, statistics, kernel, dy, [key, rate] -> dx, gradients, dkernel
-//
-// kY stands for dy too, and kOut is y or dx.
-enum Buffer {
-  kX,
-  kBias,
-  kStatistics,
-  kKernel,
-  kOffset,
-  kResidual,
-  kY,
-  kOut,
-  kKernelGradient,
-  kKey,
-  kRate,
-  kIndex,
-  kBuffers
-};
-using Member = Offsets<kBuffers>;
-
-// The images have the dtype of x, and the rest is float32.
 struct Problem {
   group_norm::Problem norm;
-  int64_t height, width, x_channels, y_channels;
-  bool adds;
-  void* data[kBuffers];
-  Batch<kBuffers> members;
-  int64_t kernel_gradient_size;
-
-  template <typename T>
-  T* At(Buffer buffer, const Member& member) const {
-    return static_cast<T*>(data[buffer]) + member[buffer];
-  }
+  conv::Problem conv;  // It does not point to the norm yet, since this struct may move.
 };
 
 // x stands in for the buffers that a pass does not have.
@@ -79,18 +49,18 @@ inline Problem Parse(Call& call, bool backward) {
   p.norm =
       group_norm::ProblemOf(call, {&x, &scale, &bias, &shift, &statistics, &out, &out, &gradients},
                             height * width, dropping);
-  p.height = height, p.width = width, p.x_channels = channels, p.y_channels = y_shape[2];
-  p.adds = adds;
-  p.kernel_gradient_size = backward ? dkernel.size : 0;
-  const Tensor* tensors[] = {&x, &bias, &statistics, &kernel,      &offset,      &residual,
-                             &y, &out,  &dkernel,    dropping.key, dropping.rate};
-  std::array<const Shape*, kBuffers> strides;
-  for (int buffer = 0; buffer < kIndex; ++buffer) {
-    p.data[buffer] = tensors[buffer]->data;
-    strides[buffer] = &tensors[buffer]->strides;
-  }
-  strides[kIndex] = &dropping.index_strides;
-  p.members = Batch<kBuffers>(call.batch(), strides);
+  p.conv.dtype = x.dtype;
+  p.conv.down = {
+      .inputs = height, .outputs = height, .taps = 3, .stride = 1, .dilation = 1, .before = 1};
+  p.conv.across = {
+      .inputs = width, .outputs = width, .taps = 3, .stride = 1, .dilation = 1, .before = 1};
+  p.conv.x_channels = channels, p.conv.y_channels = y_shape[2];
+  std::array<const Tensor*, conv::kBuffers> tensors = {&x, &y, &kernel, &out};
+  if (backward) tensors[conv::kKernelGradient] = &dkernel;
+  if (adds) tensors[conv::kOffset] = &offset, tensors[conv::kResidual] = &residual;
+  tensors[conv::kBias] = &bias, tensors[conv::kStatistics] = &statistics;
+  tensors[conv::kKey] = dropping.key, tensors[conv::kRate] = dropping.rate;
+  p.conv.SetBuffers(call, tensors, &dropping.index_strides);
   return p;
 }
 

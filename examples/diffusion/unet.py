@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from examples.diffusion.plain_block import PlainBlock, PlainNormSiLU
 from jax_ops.nnx import GroupNormSiLU, ResBlock, load_torch_state
 
 REPOSITORY = "google/ddpm-cifar10-32"
 WIDTHS = 128, 256, 256, 256
 SIDE = 32
-_EPSILON = 1e-6
+EPSILON = 1e-6
 _LEVEL_WITH_ATTENTION = 1
 # diffusers has renamed these since the model was published.
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
@@ -36,7 +37,7 @@ class Attention(nnx.Module):
     """One head, over all the pixels."""
 
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.group_norm = nnx.GroupNorm(width, epsilon=_EPSILON, rngs=rngs)
+        self.group_norm = nnx.GroupNorm(width, epsilon=EPSILON, rngs=rngs)
         self.to_q, self.to_k, self.to_v = (nnx.Linear(width, width, rngs=rngs) for _ in "qkv")
         self.to_out = nnx.Sequential(nnx.Linear(width, width, rngs=rngs))
 
@@ -67,7 +68,7 @@ class Stage(nnx.Module):
 
     def __init__(
         self,
-        blocks: list[ResBlock],
+        blocks: Sequence[ResBlock | PlainBlock],
         attentions: int,
         rngs: nnx.Rngs,
         down: bool = False,
@@ -79,7 +80,7 @@ class Stage(nnx.Module):
         self.downsamplers = nnx.List([Downsampler(width, rngs)] if down else [])
         self.upsamplers = nnx.List([Upsampler(width, rngs)] if up else [])
 
-    def __call__(self, index: int, x: jax.Array, temb: jax.Array) -> jax.Array:
+    def __call__(self, index: int, x: jax.Array, temb: jax.Array | None) -> jax.Array:
         """One block, and its attention if it has any."""
         x = self.resnets[index](x, temb)
         return self.attentions[index](x) if index < len(self.attentions) else x
@@ -88,10 +89,16 @@ class Stage(nnx.Module):
 class UNet(nnx.Module):
     """Predicts the noise in `(N, H, W, 3)` images, given their `(N,)` times from 0 to 999."""
 
-    def __init__(self, widths: Sequence[int] = WIDTHS, *, rngs: nnx.Rngs, **options: Any) -> None:
-        """`options` go to every `ResBlock`."""
-        block: Callable[[int, int], ResBlock] = functools.partial(
-            ResBlock, epsilon=_EPSILON, temb_features=4 * widths[0], rngs=rngs, **options
+    def __init__(
+        self, widths: Sequence[int] = WIDTHS, *, plain: bool = False, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        """`options` go to every `ResBlock`. A `plain` one has only Flax's own layers."""
+        block: Callable[[int, int], ResBlock | PlainBlock] = functools.partial(
+            PlainBlock if plain else ResBlock,
+            epsilon=EPSILON,
+            temb_features=4 * widths[0],
+            rngs=rngs,
+            **options,
         )
         self.time_embedding = TimeEmbedding(widths[0], rngs)
         self.conv_in = nnx.Conv(3, widths[0], (3, 3), rngs=rngs)
@@ -109,7 +116,11 @@ class UNet(nnx.Module):
             attentions = 3 if level == _LEVEL_WITH_ATTENTION else 0
             self.up_blocks.append(Stage(blocks, attentions, rngs, up=level > 0))
             last = width
-        self.conv_norm_out = GroupNormSiLU(last, epsilon=_EPSILON)
+        self.conv_norm_out = (
+            PlainNormSiLU(last, epsilon=EPSILON, rngs=rngs)
+            if plain
+            else GroupNormSiLU(last, epsilon=EPSILON)
+        )
         self.conv_out = nnx.Conv(last, 3, (3, 3), rngs=rngs)
 
     def __call__(self, images: jax.Array, times: jax.Array) -> jax.Array:
@@ -128,13 +139,14 @@ class UNet(nnx.Module):
         return self.conv_out(self.conv_norm_out(x))
 
 
-def load(weights: Mapping[str, Any], **options: Any) -> UNet:
-    def renamed(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
-        return {".".join(_OLD_NAMES.get(part, part) for part in name.split(".")): array}
+def with_current_names(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+    return {".".join(_OLD_NAMES.get(part, part) for part in name.split(".")): array}
 
+
+def load(weights: Mapping[str, Any], **options: Any) -> UNet:
     # Only the shapes are made, since every parameter is about to be replaced.
     model = nnx.eval_shape(lambda: UNet(rngs=nnx.Rngs(0), **options))
-    load_torch_state(model, weights, transform=renamed)
+    load_torch_state(model, weights, transform=with_current_names)
     streams = nnx.state(model, nnx.RngState)
     for number, (_, variable) in enumerate(nnx.to_flat_state(streams)):
         is_key = isinstance(variable, nnx.RngKey)

@@ -16,23 +16,11 @@ from matplotlib.figure import Figure
 from tqdm import trange
 
 from examples import stereo
+from examples.diffusion.plain_block import PlainBlock
 from jax_ops.nnx import ResBlock, load_torch_state
 
 NAMES = [f"encoder.down_blocks.{stage}.resnets.{index}" for stage in (0, 1) for index in (0, 1)]
 WIDTHS = list(itertools.pairwise([128, 128, 128, 256, 256]))
-
-
-class PlainBlock(nnx.Module):
-    def __init__(self, first: int, last: int, *, epsilon: float, rngs: nnx.Rngs) -> None:
-        self.norm1, self.norm2 = (
-            nnx.GroupNorm(n, epsilon=epsilon, rngs=rngs) for n in (first, last)
-        )
-        self.conv1, self.conv2 = (nnx.Conv(n, last, (3, 3), rngs=rngs) for n in (first, last))
-        self.conv_shortcut = nnx.Conv(first, last, (1, 1), rngs=rngs) if first != last else None
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        h = self.conv2(nnx.silu(self.norm2(self.conv1(nnx.silu(self.norm1(x))))))
-        return h + (self.conv_shortcut(x) if self.conv_shortcut else x)
 
 
 def random_weights() -> dict[str, np.ndarray]:

@@ -4,8 +4,9 @@ These are tested on the oldest and the newest JAX. If a later one moves any of t
 lowering fails with an error; nothing here falls back to a guess.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 try:
     from jax._src.xla_bridge import register_plugin_callbacks
     from jax.core import ShapedArray, Tracer
+    from jax.extend import source_info_util
     from jax.extend.core import Literal, Primitive, jaxprs_in_params, subjaxprs
     from jax.extend.mlir import ir as _ir
     from jax.extend.mlir.dialects import stablehlo as _stablehlo
@@ -80,6 +82,20 @@ def run_equation(equation: Any, *operands: Any) -> list[Any]:
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def in_place_of(equation: Any, *calls: Any) -> Iterator[None]:
+    """What is traced here gets the equation's mesh, and its line and scopes in errors and profiles.
+
+    `calls` are the equations that it was taken out of, innermost first.
+    """
+    scopes = source_info_util.current_name_stack()
+    for own in reversed((equation, *calls)):
+        scopes += own.source_info.name_stack
+    source = source_info_util.user_context(equation.source_info.traceback, name_stack=scopes)
+    with source, equation.ctx.manager:
+        yield
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._core.checks import Checks, Implementation
 from jax_ops._flax import common, quantizer
 from jax_ops._flax.rule import BlockSize, KernelAxes, Rule
+from jax_ops._fuse.api import fuse
 from jax_ops._ops.lsq.grid import Init
 from jax_ops._ops.lsq.op import Convention
 from jax_ops._stored import layers as stored_layers
@@ -175,6 +176,10 @@ class QuantDense(_Quantized, nn.Dense):
         return super().__call__(self._quantize_input(inputs, 1))
 
 
+def _convolve_natively(*args: Any, **kwargs: Any) -> jax.Array:
+    return fuse(jax.lax.conv_general_dilated)(*args, **kwargs)
+
+
 class QuantConv(_Quantized, nn.Conv):
     """`nn.Conv` with LSQ on its kernel and input. It takes these keywords beside Flax's.
 
@@ -190,6 +195,12 @@ class QuantConv(_Quantized, nn.Conv):
         convention: Whose rounding and gradients: "lsq" (the papers), "megengine" or "torch".
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
     """
+
+    def __post_init__(self) -> None:
+        # A clone has its original's hook, but may have another implementation.
+        if self.conv_general_dilated in (None, _convolve_natively):
+            self.conv_general_dilated = None if self.implementation == "xla" else _convolve_natively
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import jax_ops._flax  # noqa: F401  First, since it says what to install.
 from jax_ops._stored import names as _stored_names
+from jax_ops.nnx._fuse import fuse
 from jax_ops.nnx._layers.attention import dot_product_attention
 from jax_ops.nnx._layers.dropout import Dropout
 from jax_ops.nnx._layers.group_norm import GroupNormSiLU
@@ -68,6 +69,7 @@ __all__ = [
     "export_quantized",
     "fit_rounding",
     "fold_batch_norm",
+    "fuse",
     "load_quantized",
     "load_torch_state",
     "quantization_report",

@@ -40,7 +40,7 @@ def test_an_entry_is_complete(name):
     """An empty table would keep the op out of a suite."""
     entry = registry.entry(name)
     assert [source for source in entry.sources if not (ROOT / source).exists()] == []
-    tables = "cases", "edges", "layouts", "larges", "plans", "random"
+    tables = "cases", "edges", "layouts", "larges", "random", *["plans"] * bool(entry.kernels)
     assert [table for table in tables if not getattr(entry, table)] == []
     assert entry.programs()
 

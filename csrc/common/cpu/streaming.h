@@ -1,11 +1,10 @@
 // Loads and stores for arrays that are too large for the cache.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdint>
 
+#include "common/cpu/cache.h"
 #include "common/cpu/memory.h"
 
 namespace jax_ops {
@@ -15,18 +14,6 @@ constexpr bool kCanStream = true;
 #else
 constexpr bool kCanStream = false;
 #endif
-
-// Whether a result of this size, beside as much input, overflows the last-level cache.
-inline bool OutgrowsCache(int64_t bytes) {
-  static const int64_t least = [] {
-    int64_t cache = 0;
-#ifdef _SC_LEVEL3_CACHE_SIZE
-    cache = sysconf(_SC_LEVEL3_CACHE_SIZE);
-#endif
-    return std::clamp<int64_t>(cache > 0 ? cache / 2 : INT64_MAX, 8 << 20, 64 << 20);
-  }();
-  return bytes >= least;
-}
 
 // As Load, for an array that is read from end to end. The processor's own prefetcher stops at the
 // end of each page, and a loop with much arithmetic keeps few loads in flight.

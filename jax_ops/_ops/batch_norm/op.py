@@ -56,6 +56,35 @@ def batch_norm(
 
     Without `given` statistics, it takes those of the batch. The arguments are not checked.
     """
+    y, statistics, count = _on_rows(x, mask, scale, bias, residual, given, epsilon, options)
+    # The statistics leave only for the running averages, which take no gradient.
+    return y, jax.lax.stop_gradient(statistics), count
+
+
+@ffi.jit_op(keeps_sharding_of="all axes", whole_results=1)
+def of_whole_batch(
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    residual: jax.Array | None,
+    epsilon: ArrayLike,
+    options: Options,
+) -> Any:
+    """The result where every row is real, and the batch's statistics, which have a gradient."""
+    mask = jnp.ones_like(x, bool, shape=x.shape[:-1])
+    return _on_rows(x, mask, scale, bias, residual, None, epsilon, options)[:2]
+
+
+def _on_rows(
+    x: Any,
+    mask: Any,
+    scale: Any,
+    bias: Any,
+    residual: Any,
+    given: Any,
+    epsilon: Any,
+    options: Options,
+) -> tuple[jax.Array, Statistics, jax.Array]:
     rows = range(x.ndim - 1)
     vectors = jax.tree.map(
         lambda vector: jax.lax.expand_dims(vector.astype(wide_dtype(x.dtype)), rows),
@@ -66,8 +95,7 @@ def batch_norm(
     scale, bias, given = vectors
     inputs = _Inputs(x, residual, scale, bias, given, jnp.asarray(epsilon, scale.dtype))
     y, statistics = run(inputs, mask, count, options)
-    statistics = jax.tree.map(lambda vector: jax.lax.squeeze(vector, rows), statistics)
-    return y, jax.lax.stop_gradient(statistics), count
+    return y, jax.tree.map(lambda vector: jax.lax.squeeze(vector, rows), statistics), count
 
 
 def _total(own: jax.Array, options: Options) -> jax.Array:
@@ -136,8 +164,7 @@ def _derivative(options: Options, primals: Any, tangents: Any) -> Any:
     )
     line = jnp.stack([changes.bias - gain * moved.mean, of_gain], -2)
     (through_vectors,) = _change_by_vectors(*saved, line, **layout)
-    # The statistics leave only for the running averages, which take no gradient.
-    return (y, statistics), (direct + through_vectors, jax.tree.map(jnp.zeros_like, statistics))
+    return (y, statistics), (direct + through_vectors, moved)
 
 
 # The kernels and their twins. csrc/batch_norm/problem.h has the formulas. Each takes x, the mask

@@ -104,6 +104,14 @@ def _backward(options: Options, residuals: Any, dy: jax.Array) -> tuple[Any, ...
 native = ffi.differentiable(_forward, _backward)
 
 
+@ffi.jit_op(keeps_sharding_of="the batch")
+def by_itself(
+    x: jax.Array, norm: Norm, kernel: jax.Array, addends: Addends | None, options: Options
+) -> jax.Array:
+    """The half outside a block, without dropout. The arguments are not checked."""
+    return native(x, norm, kernel, addends, None, options)
+
+
 def _choose(
     fused: Callable[[], Any],
     in_steps: Callable[[], Any],

@@ -13,6 +13,7 @@ from jax_ops._flax.rule import BlockSize, KernelAxes, Rule
 from jax_ops._ops.lsq.grid import Init
 from jax_ops._ops.lsq.op import Convention
 from jax_ops._stored import layers as stored_layers
+from jax_ops.nnx._layers import convolutions
 from jax_ops.nnx._layers.lsq import LSQ, Label
 
 
@@ -124,7 +125,8 @@ class Quantized(nnx.Module):
             **kwargs: Passed on to the float layer, such as `out_sharding`.
         """
         inputs = self._quantize_input(inputs)
-        return super(Quantized, self._stand_in()).__call__(inputs, *args, **kwargs)  # type: ignore[misc]
+        call = super(Quantized, self._stand_in()).__call__  # type: ignore[misc]
+        return convolutions.natively(self, call)(inputs, *args, **kwargs)
 
 
 class QuantLinear(Quantized, nnx.Linear):

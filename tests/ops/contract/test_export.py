@@ -71,7 +71,7 @@ def test_a_symbolic_shape_works_or_is_named(case, implementation, rng):
         if axis not in case.symbolic:
             with pytest.raises(ValueError, match=r"(needs static shapes|must ).*symbol"):
                 export_with_a_symbol(step, args, size)
-        elif implementation == "ffi" and case.kernels and not case.repeats_a_result:
+        elif implementation == "ffi" and case.kernels_here and not case.repeats_a_result:
             kernels = "|".join(case.kernels_here)
             with pytest.raises(ValueError, match=f"({kernels}) needs static shapes.*symbol"):
                 export_with_a_symbol(step, args, size)

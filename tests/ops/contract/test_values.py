@@ -95,13 +95,13 @@ def test_compiled_gradient_calls_the_kernels(case, rng):
         return run.lower(*inputs).compile().as_text()
 
     assert own_kernels(compiled("auto")) == sorted(case.kernels_here)
-    assert not case.kernels or kernel_calls(compiled("xla")) == []
+    assert not case.kernels_here or kernel_calls(compiled("xla")) == []
 
 
 @pytest.mark.numerics
 @pytest.mark.one_in(2)
 def test_handlers_refuse_mismatched_buffers(case, rng, monkeypatch):
-    if not case.kernels:
+    if not case.kernels_here:
         pytest.skip(skips.PLAIN_JAX)
     step = case.with_gradients(case.function("ffi"))
     assert_mismatches_are_refused(step, case.sample(rng)[0], case.free_axes, monkeypatch)

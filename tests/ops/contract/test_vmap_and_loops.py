@@ -25,7 +25,7 @@ def test_vmap_over_each_subset_is_one_call(case, implementation, rng):
         assert lowered.as_text().count("stablehlo.while") == loops
         if implementation == "ffi":
             assert own_kernels(compiled.as_text()) == sorted(case.kernels_here)
-        elif case.kernels:
+        elif case.kernels_here:
             assert kernel_calls(compiled.as_text()) == []
 
 

@@ -254,6 +254,8 @@ ENTRY = Entry(
         "jax_ops/_ops/group_norm",
         "jax_ops/_ops/dropout",
         "csrc/norm_conv",
+        "csrc/conv",
+        "csrc/winograd",
         "csrc/group_norm",
         "csrc/dropout",
         "tests/support/ops/group_norm.py",

@@ -15,6 +15,7 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_ops._core.checks import FLOAT_DTYPES
+from jax_ops.nnx._layers import convolutions
 from jax_ops.nnx._layers.lsq import LSQ
 from jax_ops.nnx._layers.octree import OctreeConv, OctreeDeconv
 from jax_ops.nnx._layers.parameters import Parameters
@@ -97,7 +98,8 @@ class Integer(nnx.Module):
         return x.dtype in FLOAT_DTYPES and self.packed.form.takes(x)
 
     def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        return self._stand_in()(self._quantize_input(inputs), *args, **kwargs)
+        call = convolutions.natively(self, self._stand_in())
+        return call(self._quantize_input(inputs), *args, **kwargs)
 
 
 def _placed(y: jax.Array, sharding: Any) -> jax.Array:

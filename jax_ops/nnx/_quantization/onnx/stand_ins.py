@@ -17,6 +17,7 @@ from jax2onnx.plugins._patching import AssignSpec, apply_patches
 
 from jax_ops._ops.dropout import op as dropout_op
 from jax_ops._ops.resblock import block, image_conv, norm_conv
+from jax_ops.nnx._layers import convolutions
 from jax_ops.nnx._quantization.onnx import pooling
 
 _jaxs_resize, _jaxs_arange = jax.image.resize, jnp.arange
@@ -127,6 +128,7 @@ def in_place() -> Iterator[None]:
         ),
         AssignSpec(jax.image, "resize", _resize),
         AssignSpec(dropout_op, "_downscale", _downscale),
+        AssignSpec(convolutions, "natively", lambda layer, call: call),
         AssignSpec(image_conv, "twin", _convolve),
         AssignSpec(block, "fused", functools.partial(block.unfused, hooks={})),
         AssignSpec(norm_conv, "computed_once", lambda y: y),

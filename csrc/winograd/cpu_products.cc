@@ -1,8 +1,8 @@
 // The matrix products, which take most of the time.
 #include "common/cpu/tile.h"
-#include "norm_conv/cpu_planes.h"
+#include "winograd/cpu_planes.h"
 
-namespace jax_ops::norm_conv {
+namespace jax_ops::winograd {
 namespace {
 
 // What a tile asks the caches for, a little at each step, since the planes outgrow L2.
@@ -71,4 +71,4 @@ void MultiplyTransposed(const float* left, const float* right, float* out, Sizes
   Product<true>(left, right, out, sizes, false, pitch);
 }
 
-}  // namespace jax_ops::norm_conv
+}  // namespace jax_ops::winograd

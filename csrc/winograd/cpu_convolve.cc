@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "common/cpu/transpose.h"
-#include "norm_conv/cpu_passes.h"
-#include "norm_conv/cpu_tiles.h"
+#include "winograd/cpu_passes.h"
+#include "winograd/cpu_tiles.h"
 
-namespace jax_ops::norm_conv {
+namespace jax_ops::winograd {
 namespace {
 
 // More would spread the cost of transforming the kernel, but push the sums out of L2.
@@ -67,11 +67,12 @@ void ConvolveBlock(const Problem& p, bool backward, TileRange range, int64_t fir
                    int64_t end_slice, Workspace& space) {
   const int64_t from_channels = backward ? p.y_channels : p.x_channels;
   const int64_t from_slices = CeilDiv(from_channels, kSlice);
-  const float* kernel = p.At<float>(kKernel, p.members[range.first / TilesInSample(p)]);
+  const float* kernel =
+      p.At<float>(kKernel, p.members[range.first / TilesInSample(p.Result(backward))]);
   space.inputs.Reserve(from_slices, range.count);
   space.weights.Reserve(1, SliceWidth(0, from_channels), kPatch);
   space.sums.Reserve(1, range.count);
-  const Source source = backward ? Source::kCotangentPatches : Source::kActivatedPatches;
+  const Source source = backward ? Source::kCotangentPatches : Source::kInputPatches;
   ReadTiles(p, source, range, space.inputs, space.window);
   for (int64_t to = first_slice; to < end_slice; ++to) {
     for (int64_t from = 0; from < from_slices; ++from) {
@@ -95,7 +96,7 @@ void ConvolveBlock(const Problem& p, bool backward, TileRange range, int64_t fir
 void Convolve(Problem p, bool backward, Workers& workers) {
   // The tiles that share a kernel make a run, and no block crosses the end of one.
   const int64_t sharing = p.members.GroupBySharing(kKernel), runs = p.members.size() / sharing;
-  const int64_t tiles = sharing * TilesInSample(p);
+  const int64_t tiles = sharing * TilesInSample(p.Result(backward));
   const int64_t slices = CeilDiv(backward ? p.x_channels : p.y_channels, kSlice);
   // With fewer blocks than workers, each block's slices are shared out before the block is cut.
   const int64_t wanted = CeilDiv(workers.count(), runs);
@@ -112,4 +113,4 @@ void Convolve(Problem p, bool backward, Workers& workers) {
   });
 }
 
-}  // namespace jax_ops::norm_conv
+}  // namespace jax_ops::winograd

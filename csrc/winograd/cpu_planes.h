@@ -3,9 +3,9 @@
 
 #include "common/cpu/memory.h"
 #include "common/cpu/scratch.h"
-#include "norm_conv/winograd.h"
+#include "winograd/transforms.h"
 
-namespace jax_ops::norm_conv {
+namespace jax_ops::winograd {
 
 // Channels are taken so many at a time, so that every matrix has rows of this length.
 constexpr int kSlice = 64;
@@ -56,4 +56,4 @@ void Multiply(const float* left, const float* right, float* out, Sizes sizes, bo
 void MultiplyTransposed(const float* left, const float* right, float* out, Sizes sizes,
                         int64_t pitch);
 
-}  // namespace jax_ops::norm_conv
+}  // namespace jax_ops::winograd

@@ -3,10 +3,11 @@
 // on the problem, so the sums do not depend on the threads.
 #include <vector>
 
-#include "norm_conv/cpu_passes.h"
-#include "norm_conv/cpu_tiles.h"
+#include "conv/cpu_kernel_sums.h"
+#include "winograd/cpu_passes.h"
+#include "winograd/cpu_tiles.h"
 
-namespace jax_ops::norm_conv {
+namespace jax_ops::winograd {
 namespace {
 
 constexpr int64_t kBlockTiles = 96;
@@ -43,7 +44,7 @@ class Summer {
     const double cost = 25.0 * (p_.x_channels + p_.y_channels);
     const auto read = [&](int64_t begin, int64_t end, int worker) {
       const TileRange range = {block.first + begin, end - begin, begin};
-      ReadTiles(p_, Source::kActivatedPatches, range, activations_, windows_[worker]);
+      ReadTiles(p_, Source::kInputPatches, range, activations_, windows_[worker]);
       ReadTiles(p_, Source::kCotangentTiles, range, cotangents_, windows_[worker]);
     };
     workers_.ForRanges(block.count, cost, read, kStripTiles);
@@ -86,21 +87,15 @@ class Summer {
 
 void WriteKernelGradient(Problem p, Workers& workers) {
   const int64_t sharing = p.members.GroupBySharing(kKernelGradient);
-  const int64_t runs = p.members.size() / sharing, tiles = sharing * TilesInSample(p);
-  const int64_t size = kTaps * kTaps * p.x_channels * p.y_channels;
+  const int64_t tiles = sharing * TilesInSample(p.y());
   // A small kernel gives a block too few tasks. Its tiles are cut into shares with sums of their
   // own.
-  constexpr int64_t kMostShares = 32, kLeastTiles = 128, kSpareElements = 5 << 18;
-  const int64_t shares = std::clamp<int64_t>(
-      std::min(tiles / kLeastTiles, kSpareElements / (runs * size)), 1, kMostShares);
-  const Scratch<float> spare(runs * (shares - 1) * size);
-  const auto sum_of = [&](int64_t run, int64_t share) {
-    if (share == 0) return p.At<float>(kKernelGradient, p.members[run * sharing]);
-    return &spare[(run * (shares - 1) + share - 1) * size];
-  };
+  constexpr int64_t kLeastTiles = 128;
+  const conv::KernelSums sums(p, sharing, tiles / kLeastTiles);
+  const int64_t runs = sums.runs(), shares = sums.shares();
   const auto write = [&](Summer& summer, int64_t job) {
     const int64_t run = job / shares, share = job % shares, first = tiles * share / shares;
-    summer.Write({run * tiles + first, tiles * (share + 1) / shares - first}, sum_of(run, share));
+    summer.Write({run * tiles + first, tiles * (share + 1) / shares - first}, sums.Of(run, share));
   };
 
   const int64_t jobs = runs * shares;
@@ -115,17 +110,7 @@ void WriteKernelGradient(Problem p, Workers& workers) {
     Summer summer(p, workers);
     for (int64_t job = 0; job < jobs; ++job) write(summer, job);
   }
-  for (int64_t run = 0; shares > 1 && run < runs; ++run) {
-    workers.ForRanges(size, 0.2 * shares, [&](int64_t begin, int64_t end, int) {
-      float* total = sum_of(run, 0) + begin;
-      for (int64_t share = 1; share < shares; ++share) {
-        const float* part = sum_of(run, share) + begin;
-        ForVectors<float>(end - begin, [&](int64_t at, auto lanes) JAX_OPS_INLINE_LAMBDA {
-          Store(total + at, Load(total + at, lanes) + Load(part + at, lanes), lanes);
-        });
-      }
-    });
-  }
+  sums.AddShares(workers);
 }
 
-}  // namespace jax_ops::norm_conv
+}  // namespace jax_ops::winograd

@@ -3,10 +3,13 @@
 
 #include <algorithm>
 
-#include "norm_conv/cpu_planes.h"
-#include "norm_conv/problem.h"
+#include "conv/problem.h"
+#include "winograd/cpu_planes.h"
 
-namespace jax_ops::norm_conv {
+namespace jax_ops::winograd {
+
+using conv::Buffer, conv::Image, conv::Member, conv::Problem;
+using enum conv::Buffer;
 
 // Neighbouring tiles in one row of one sample.
 struct Strip {
@@ -19,8 +22,8 @@ struct Strip {
 // Longer strips would activate fewer pixels twice, but push more out of the cache.
 constexpr int kStripTiles = 8;
 
-inline int64_t TilesInSample(const Problem& p) {
-  return CeilDiv(p.height, kTile) * CeilDiv(p.width, kTile);
+inline int64_t TilesInSample(Image tiled) {
+  return CeilDiv(tiled.height, kTile) * CeilDiv(tiled.width, kTile);
 }
 
 // Tiles count through all the members. `first` goes with the planes' row `first_row`.
@@ -28,8 +31,9 @@ struct TileRange {
   int64_t first, count, first_row = 0;
 };
 
-void ForStrips(const Problem& p, TileRange range, auto visit) {
-  const int64_t across = CeilDiv(p.width, kTile), in_sample = TilesInSample(p);
+// The tiles cover the result, or y for the kernel's gradient.
+void ForStrips(const Problem& p, Image tiled, TileRange range, auto visit) {
+  const int64_t across = CeilDiv(tiled.width, kTile), in_sample = TilesInSample(tiled);
   for (int64_t done = 0; done < range.count;) {
     const int64_t tile = range.first + done, place = tile % in_sample;
     const int tiles = std::min({int64_t{kStripTiles}, across - place % across, range.count - done});
@@ -39,23 +43,16 @@ void ForStrips(const Problem& p, TileRange range, auto visit) {
   }
 }
 
-// Parse has refused float64.
-void WithImageType(const Problem& p, auto body) {
-  WithFloatType(p.norm.dtype, [&]<typename T>() {
-    if constexpr (sizeof(T) <= 4) body.template operator()<T>();
-  });
-}
-
 // A place in an image of any dtype, whose lines are asked for while there is arithmetic to do.
 struct Upcoming {
   const char* corner;
   int64_t row_bytes, pixel_bytes, element_bytes;
 
-  Upcoming(const Problem& p, Buffer buffer, const Member& member, int64_t channels, int64_t top,
+  Upcoming(const Problem& p, Buffer buffer, const Member& member, Image size, int64_t top,
            int64_t left)
-      : element_bytes(p.norm.dtype == DType::kFloat32 ? 4 : 2) {
-    pixel_bytes = channels * element_bytes;
-    row_bytes = p.width * pixel_bytes;
+      : element_bytes(SizeOf(p.dtype)) {
+    pixel_bytes = size.channels * element_bytes;
+    row_bytes = size.width * pixel_bytes;
     corner = static_cast<const char*>(p.data[buffer]) + member[buffer] * element_bytes +
              top * row_bytes + left * pixel_bytes;
   }
@@ -70,7 +67,7 @@ struct Upcoming {
 };
 
 enum class Source {
-  kActivatedPatches,  // Of x, after the norm, the SiLU and the dropout.
+  kInputPatches,      // Of x, after any norm, SiLU and dropout.
   kCotangentPatches,  // Of dy, for the input's gradient.
   kCotangentTiles,    // Of dy, for the kernel's gradient.
 };
@@ -79,8 +76,8 @@ enum class Source {
 void ReadTiles(const Problem& p, Source source, TileRange range, const Planes& planes,
                Scratch<float>& scratch);
 
-// Writes one slice of y, with its offset and residual, or of the activation's gradient.
+// Writes one slice of the result, through the epilogue.
 void WriteTiles(const Problem& p, bool backward, TileRange range, int64_t slice,
                 const Planes& planes);
 
-}  // namespace jax_ops::norm_conv
+}  // namespace jax_ops::winograd

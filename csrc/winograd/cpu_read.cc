@@ -1,11 +1,11 @@
 // From images to planes. The activation exists only for one strip at a time.
-#include "norm_conv/cpu_tiles.h"
+#include "winograd/cpu_tiles.h"
 
 #include "group_norm/cpu_band.h"
 #include "group_norm/cpu_mask.h"
 #include "group_norm/mathematics.h"
 
-namespace jax_ops::norm_conv {
+namespace jax_ops::winograd {
 namespace {
 
 using group_norm::Band;
@@ -56,28 +56,31 @@ void Activate(const Run<T> run, const group_norm::Channel<const float*> constant
 // A strip's pixels in float32, with zeros outside the image.
 struct Window {
   float* data;
-  int rows, columns, margin;
+  int rows, columns;
+  int64_t above, before;  // How far it starts ahead of the strip.
   int64_t channels, pitch;
 
   float* At(int64_t row, int64_t column) const { return data + (row * columns + column) * pitch; }
 };
 
 template <typename T>
-void Fill(const Problem& p, bool activates, const Strip& strip, const Window& window,
+void Fill(const Problem& p, Image source, const Strip& strip, const Window& window,
           Scratch<uint16_t>& draws) {
   const Member& member = strip.member;
-  const T* image = p.At<T>(activates ? kX : kY, member);
-  const int64_t left = strip.left - window.margin;
-  const int64_t begin = std::max<int64_t>(left, 0), end = std::min(left + window.columns, p.width);
+  const bool activates = p.norm && source.buffer == kX;
+  const T* image = p.At<T>(source.buffer, member);
+  const int64_t left = strip.left - window.before;
+  const int64_t begin = std::max<int64_t>(left, 0),
+                end = std::min(left + window.columns, source.width);
   for (int row = 0; row < window.rows; ++row) {
-    const int64_t y = strip.top - window.margin + row;
-    if (y < 0 || y >= p.height) {
+    const int64_t y = strip.top - window.above + row;
+    if (y < 0 || y >= source.height || begin >= end) {
       std::fill(window.At(row, 0), window.At(row + 1, 0), 0);
       continue;
     }
     std::fill(window.At(row, 0), window.At(row, begin - left), 0);
     std::fill(window.At(row, end - left), window.At(row + 1, 0), 0);
-    const int64_t start = (y * p.width + begin) * window.channels;
+    const int64_t start = (y * source.width + begin) * window.channels;
     const Run<T> run = {image + start, window.At(row, begin - left), end - begin, window.channels,
                         window.pitch};
     if (!activates) {
@@ -86,10 +89,10 @@ void Fill(const Problem& p, bool activates, const Strip& strip, const Window& wi
     }
     const float* statistics = p.At<float>(kStatistics, member);
     Mask<float> mask;
-    if (p.norm.drops) {
+    if (p.norm->drops) {
       mask =
           Mask<float>(p.At<uint32_t>(kKey, member), *p.At<float>(kRate, member),
-                      p.norm.MaskIndex(member[kIndex]) + start, run.pixels * run.channels, draws);
+                      p.norm->MaskIndex(member[kIndex]) + start, run.pixels * run.channels, draws);
     }
     Activate(run,
              {statistics + group_norm::kCentre * run.channels,
@@ -126,23 +129,29 @@ void TransformStrip(const Window window, const Strip& strip, const Planes& plane
 
 void ReadTiles(const Problem& p, Source source, TileRange range, const Planes& planes,
                Scratch<float>& scratch) {
-  const bool activates = source == Source::kActivatedPatches;
+  const bool is_backward = source == Source::kCotangentPatches;
+  const int overlap = source == Source::kCotangentTiles ? 0 : kTaps - 1;
+  const Image image = source == Source::kInputPatches ? p.x() : p.y(),
+              tiled = p.Result(is_backward);
+  const auto margin = [&](const WindowSide& side) {
+    return !overlap ? 0 : is_backward ? overlap - side.before : side.before;
+  };
   Window window;
-  window.margin = source != Source::kCotangentTiles;
-  window.rows = kTile + 2 * window.margin;
-  window.channels = activates ? p.x_channels : p.y_channels;
+  window.above = margin(p.down), window.before = margin(p.across);
+  window.rows = kTile + overlap;
+  window.channels = image.channels;
   // An odd number of cache lines, so that a patch's pixels fall into different sets.
   window.pitch = RoundUp(window.channels, kLineFloats) | kLineFloats;
   window.data = scratch.Reserve(kPatch * (kStripTiles * kTile + 2) * window.pitch);
   Scratch<uint16_t> draws;
-  ForStrips(p, range, [&](const Strip& strip) {
-    window.columns = strip.tiles * kTile + 2 * window.margin;
-    WithImageType(p, [&]<typename T>() { Fill<T>(p, activates, strip, window, draws); });
+  ForStrips(p, tiled, range, [&](const Strip& strip) {
+    window.columns = strip.tiles * kTile + overlap;
+    WithImageType(p, [&]<typename T>() { Fill<T>(p, image, strip, window, draws); });
     const int64_t right = strip.left + strip.tiles * kTile;
-    const int64_t next_top = strip.top + window.margin + (right < p.width ? 0 : kTile);
-    const Upcoming next(p, activates ? kX : kY, strip.member, window.channels, next_top,
-                        right < p.width ? right : 0);
-    if (window.margin) {
+    const int64_t next_top = strip.top + overlap - window.above + (right < tiled.width ? 0 : kTile);
+    const Upcoming next(p, image.buffer, strip.member, image, next_top,
+                        right < tiled.width ? right : 0);
+    if (overlap) {
       TransformStrip<PatchToPoints>(window, strip, planes, next);
     } else {
       TransformStrip<TileToPoints>(window, strip, planes, next);
@@ -150,4 +159,4 @@ void ReadTiles(const Problem& p, Source source, TileRange range, const Planes& p
   });
 }
 
-}  // namespace jax_ops::norm_conv
+}  // namespace jax_ops::winograd

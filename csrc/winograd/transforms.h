@@ -11,7 +11,7 @@
 
 #include "common/cpu/simd.h"
 
-namespace jax_ops::norm_conv {
+namespace jax_ops::winograd {
 
 constexpr int kTaps = 3, kTile = 4, kPatch = kTile + kTaps - 1, kPoints = kPatch * kPatch;
 
@@ -108,4 +108,4 @@ JAX_OPS_INLINE void Transform(auto read, auto write) {
   });
 }
 
-}  // namespace jax_ops::norm_conv
+}  // namespace jax_ops::winograd

@@ -1,0 +1,1 @@
+"""Convolution and max pooling of images."""
