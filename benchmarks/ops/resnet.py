@@ -69,9 +69,11 @@ def _with_fake_quantisation(torch: Any, theirs: Any, ours: Any) -> None:
 
         def forward(self, x: Any) -> Any:
             arrays = x, self.scale, self.zero
+            # The paper's factor on the steps' gradients, which would otherwise swamp their norm.
+            grid = *self.grid, (x.numel() / len(self.scale) * self.grid[1]) ** -0.5
             if len(self.scale) == 1:
-                return torch._fake_quantize_learnable_per_tensor_affine(*arrays, *self.grid)
-            return torch._fake_quantize_learnable_per_channel_affine(*arrays, 0, *self.grid)
+                return torch._fake_quantize_learnable_per_tensor_affine(*arrays, *grid)
+            return torch._fake_quantize_learnable_per_channel_affine(*arrays, 0, *grid)
 
     for path, lsq in nnx.iter_modules(ours):
         if not isinstance(lsq, LSQ):

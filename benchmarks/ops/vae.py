@@ -28,8 +28,8 @@ def workload(dtype: str, side: int, trains: bool) -> Workload:
     inputs = [np.asarray(model.post_quant_conv(latents), dtype)]
 
     def in_diffusers(diffusers: Any) -> Peers:
-        theirs = diffusers.AutoencoderKL.from_pretrained(vae.REPOSITORY).decoder
-        return _steps.in_torch(theirs, inputs, trains=trains)
+        theirs = diffusers.AutoencoderKL.from_pretrained(vae.REPOSITORY, low_cpu_mem_usage=False)
+        return _steps.in_torch(theirs.decoder, inputs, trains=trains)
 
     about = f"sd-vae-ft-mse's decoder, {'a training step' if trains else 'inference'}"
     return Workload(

@@ -10,7 +10,8 @@ from benchmarks.reporting.markdown import Table, number
 from benchmarks.reporting.stored_runs import StoredRuns
 
 # The runs that compare times with the default allocator.
-_RUNS = "standard", "neighbours", "bfloat16", "odd"
+_COMMON = "standard", "fused"
+_RUNS = *_COMMON, "neighbours", "bfloat16", "odd"
 # The rows, by how their workloads' names start.
 _TITLES = {
     "prroi": "PrRoI pooling",
@@ -24,8 +25,10 @@ _TITLES = {
     "batchnorm": "`OctreeBatchNorm`",
     "unet": "Whole model: octree UNet",
     "transformer": "Whole model: transformer block",
-    "ddpm": "Whole model: diffusion UNet",
-    "qat": "Whole model: quantised ResNet",
+    "resnet": "Fused model: ResNet-18, float and quantised",
+    "ddpm": "Fused model: diffusion UNet",
+    "vae": "Fused model: Stable Diffusion's VAE decoder",
+    "mobilenet": "Fused model: MobileNetV2 blocks, against unfused JAX",
 }
 
 
@@ -50,7 +53,7 @@ def _span(leads: list[float]) -> str:
 
 
 def _leads(runs: StoredRuns) -> str:
-    common, every = _leads_by_title(runs, ["standard"]), _leads_by_title(runs, _RUNS)
+    common, every = _leads_by_title(runs, _COMMON), _leads_by_title(runs, _RUNS)
     rows = []
     for title in dict.fromkeys([*_TITLES.values(), *every]):
         if leads := every.get(title):

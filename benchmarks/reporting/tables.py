@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Iterable
 
-from benchmarks.harness.results import RIVALS, Result
+from benchmarks.harness.results import RIVALS, Measurement, Result
 from benchmarks.reporting import markdown
 from benchmarks.reporting.markdown import Table, number
 from benchmarks.reporting.stored_runs import StoredRuns
 
-_MODELS = "ddpm", "unet", "transformer", "qat"  # How the names of whole models start.
+_MODELS = "unet", "transformer"  # How the names of whole models start.
 
 
 def _speeds(results: Iterable[Result]) -> str:
@@ -124,6 +124,37 @@ def _packed(runs: StoredRuns) -> str:
     return markdown.table(["Workload", "Time, ms", *families], rows)
 
 
+def _fused(runs: StoredRuns) -> str:
+    """A variant is another model that was fused, so it has a row against the same peers."""
+    rows = []
+    for result in runs.load("fused").results:
+        ours, plain, variant = (result.best(role) for role in ("ours", "plain", "variant"))
+        peers = [each for each in result.measurements if each.role == "peer"]
+        in_torch = [each for each in peers if each.name.startswith("torch")]
+        others = [
+            min(in_torch, key=lambda each: each.median, default=None),
+            result.best("compiled"),
+            next((each for each in peers if each not in in_torch), None),
+        ]
+        if ours:
+            rows.append([result.label, result.description, *_fused_figures(ours, plain, others)])
+        if variant:
+            figures = _fused_figures(variant, None, others)
+            rows.append([f"{result.label}-plain", variant.name, *figures])
+    titles = "Workload", "Model", "Time, ms", "Unfused", "torch", "`torch.compile`", "onnxruntime"
+    return markdown.table([*titles, "Temporaries, MB", "Compiling, s"], rows)
+
+
+def _fused_figures(
+    own: Measurement, plain: Measurement | None, others: list[Measurement | None]
+) -> list[str]:
+    leads = [each and each.median / own.median for each in (plain, *others)]
+    both = [each for each in (own, plain) if each]
+    megabytes = " / ".join(number(each.temporary and each.temporary / 1e6) for each in both)
+    seconds = " / ".join(number(each.compile) for each in both)
+    return [*map(number, (own.median * 1e3, *leads)), megabytes, seconds]
+
+
 TABLES = {
     "ops": Table("standard", _single_ops),
     "models": Table("standard", _whole_models),
@@ -132,6 +163,7 @@ TABLES = {
     "allocators": Table("retuned", _allocators),
     "variants": Table("variants", _variants),
     "memory": Table("memory", _memory),
+    "fused": Table("fused", _fused),
     "packed": Table("packed", _packed),
     "odd": Table("odd", _odd_shapes),
 }

@@ -19,6 +19,7 @@ from jax_ops._fuse.index import Index, Unknown, axes_of, into_frame
 # Constants reach a program rounded to float32.
 _TOLERANCE = 3e-7
 _MOST_TERMS = 64
+_LARGEST = 1e37  # A product of constants must stay within the range of float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Polynomial:
             # Adding a large number and taking it away again is a way to round.
             if abs(sums[monomial]) <= _TOLERANCE * abs(coefficient):
                 raise Unknown("two of its terms cancel")
+            if not 1 / _LARGEST < abs(sums[monomial]) < _LARGEST:
+                raise Unknown("its constants are too large or too small")
         if len(sums) > _MOST_TERMS:
             raise Unknown("it has too many terms")
         return cls(frozenset(sums.items()))

@@ -1,10 +1,12 @@
 """`fuse` and `fusion_report`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.checks import Checks
@@ -23,8 +25,8 @@ def fuse(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     know for certain stays as it is. Use it inside `grad`, and under `jit`, since each call traces.
 
     Args:
-        f: A pure function. Its arguments and results may be anything: Python's own values stay as
-            they are. For one that changes NNX modules, take `jax_ops.nnx.fuse`.
+        f: A pure function. Its arguments and results are pytrees, in which Python's own values
+            stay as they are. For one that changes NNX modules, take `jax_ops.nnx.fuse`.
 
     Examples:
         >>> def layer(x, kernel):
@@ -48,7 +50,8 @@ def fuse(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             structures.append(structure)
             return [leaf for leaf in leaves if isinstance(leaf, Tracer)]
 
-        arrays = iter(Plan(jax.make_jaxpr(traced)()).run())
+        # A constant comes out of the trace as one of JAX's literals, which are no arrays.
+        arrays = map(jnp.asarray, Plan(jax.make_jaxpr(traced)()).run())
         results = [next(arrays) if isinstance(leaf, Tracer) else leaf for leaf in leaves]
         return jax.tree.unflatten(structures[0], results)
 
@@ -72,9 +75,10 @@ def fusion_report(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fusion
     """
     if not callable(f):
         Checks("fusion_report").refuse("f", "be a function", type(f).__name__, TypeError)
+    if inspect.ismethod(f):  # Its module must be copied too, since the call may change it.
+        f = jax.tree_util.Partial(f.__func__, f.__self__)
     leaves, structure = jax.tree.flatten((f, args, kwargs))
-    kinds = jax.Array, np.ndarray, jax.ShapeDtypeStruct
-    arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+    arrays = {place: leaf for place, leaf in enumerate(leaves) if _is_traced(leaf)}
 
     def traced(arrays: dict[int, jax.Array]) -> list[jax.Array]:
         given = [arrays.get(place, leaf) for place, leaf in enumerate(leaves)]
@@ -84,3 +88,10 @@ def fusion_report(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fusion
         return [leaf for leaf in results if isinstance(leaf, Tracer)]
 
     return FusionReport.of(Plan(jax.make_jaxpr(traced)(arrays)).found())
+
+
+def _is_traced(argument: Any) -> bool:
+    """NumPy's integers are not, since the function may use them as shapes or axes."""
+    if isinstance(argument, np.ndarray):
+        return jnp.issubdtype(argument.dtype, jnp.floating)
+    return isinstance(argument, jax.Array | jax.ShapeDtypeStruct)

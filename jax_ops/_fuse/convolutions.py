@@ -131,6 +131,8 @@ def _match_pooling(node: Node, _: Findings) -> Match:
     )
     axes = range(len(x.shape))
     sliding = [a for a in axes if (taps[a], strides[a], *padding[a]) != (1, 1, 0, 0)]
+    if len(sliding) == 1 and sliding[0] > 0 and len(axes) == 4:  # As a window of 2x1 does.
+        sliding = [2, 3] if sliding == [3] else [1, 2]
     others = [axis for axis in axes if axis not in sliding]
     if len(sliding) != 2 or not others:
         raise Unknown(f"its window slides along {len(sliding)} of {len(axes)} axes")
@@ -147,7 +149,7 @@ def _match_pooling(node: Node, _: Findings) -> Match:
     return Match("max_pool", node, description, [node], [x], [node.output], run)
 
 
-_MATCHERS: dict[str, tuple[str, Callable[[Node, Findings], Match]]] = {
+MATCHERS: dict[str, tuple[str, Callable[[Node, Findings], Match]]] = {
     "conv_general_dilated": ("conv", _match_convolution),
     "reduce_window_max": ("max_pool", _match_pooling),
 }
@@ -156,8 +158,8 @@ _MATCHERS: dict[str, tuple[str, Callable[[Node, Findings], Match]]] = {
 def find(graph: Graph, findings: Findings) -> None:
     # From the end, so that a sum of two convolutions joins the later one.
     for node in reversed(graph.nodes):
-        if node.name in _MATCHERS and node not in findings.claimed:
-            kind, match = _MATCHERS[node.name]
+        if node.name in MATCHERS and node not in findings.claimed:
+            kind, match = MATCHERS[node.name]
             try:
                 findings.add(match(node, findings))
             except Unknown as error:

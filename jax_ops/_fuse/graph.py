@@ -53,6 +53,10 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def is_symbolic(self) -> bool:
+        return any(map(jax.export.is_symbolic_dim, self.shape))
+
+    @property
     def only_user(self) -> "Node | None":
         return self.users[0] if len(self.users) == 1 and not self.is_result else None
 
@@ -125,6 +129,8 @@ class Graph:
             inputs = [read(atom) for atom in equation.invars]
             if _is_worth_opening(equation):
                 outputs = self._add(equation.params["jaxpr"], inputs, (equation, *calls))
+            elif _sums_a_mapped_axis(equation):
+                outputs = self._add(_as_plain_sums(equation), inputs, (equation, *calls))
             else:
                 node = Node(equation, calls, inputs, len(self.nodes))
                 outputs = node.outputs = [Value(each.aval, node) for each in equation.outvars]
@@ -169,6 +175,21 @@ def _fold(node: Node) -> float | None:
         arrays = [np.float64(number) for number in numbers]
         result = arrays[0] if node.name in MOVES else _ON_NUMBERS[node.name](*arrays)
         return float(np.asarray(result).astype(node.output.dtype))
+
+
+def _sums_a_mapped_axis(equation: Any) -> bool:
+    """`vmap` turns a `psum` over its named axis into one over an axis of the array."""
+    if equation.primitive.name != "psum" or equation.params["axis_index_groups"]:
+        return False
+    return all(isinstance(axis, int) for axis in equation.params["axes"])
+
+
+def _as_plain_sums(equation: Any) -> Any:
+    def sums(*arrays: jax.Array) -> list[jax.Array]:
+        return [jax.lax.reduce_sum(array, equation.params["axes"]) for array in arrays]
+
+    with equation.ctx.manager:
+        return jax.make_jaxpr(sums)(*(variable.aval for variable in equation.invars))
 
 
 def _is_worth_opening(equation: Any) -> bool:

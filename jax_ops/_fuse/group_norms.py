@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -19,6 +20,12 @@ from jax_ops._fuse.normal_form import Norm
 from jax_ops._fuse.tails import Tail, longer_tails
 from jax_ops._ops.group_norm import op as group_norm_op
 from jax_ops._ops.resblock import norm_conv
+
+_SILUS = (
+    ("logistic", "mul"),  # z * sigmoid(z)
+    ("neg", "exp", "add", "div"),  # z / (1 + exp(-z))
+    ("neg", "exp", "add", "div", "mul"),  # z * (1 / (1 + exp(-z)))
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,13 +106,31 @@ def _rearranged(tail: Tail) -> Tail:
 def _silu_after(norm: Norm) -> Tail:
     tail = _rearranged(Tail(norm.y, norm.y_index, norm.frame))
     z = tail.end
-    gate = next((node for node in z.users if node.name == "logistic"), None)
-    product = gate.output.only_user if gate else None
-    if not gate or not product or product.name != "mul" or z not in product.inputs:
+    steps = next(filter(None, (_silu_from(z, first) for first in z.users)), None)
+    if not steps:
         raise Unknown("no SiLU follows it")
     if len(z.users) != 2 or z.is_result:
         raise Unknown("its result is also used without the SiLU")
-    return Tail(product.output, tail.index, tail.frame, (*tail.nodes, gate, product))
+    return Tail(steps[-1].output, tail.index, tail.frame, (*tail.nodes, *steps))
+
+
+def _silu_from(z: Value, first: Node) -> list[Node] | None:
+    """The steps of `silu(z)`, if it begins with this one."""
+    steps = [first]
+    while len(steps) < max(map(len, _SILUS)) and (user := steps[-1].output.only_user):
+        steps.append(user)
+    for spelling in _SILUS:
+        own = steps[: len(spelling)]
+        if tuple(node.name for node in own) != spelling or z not in own[-1].inputs:
+            continue
+        if any(node.output.aval != z.aval for node in own):
+            continue
+        pairs = list(itertools.pairwise(own))
+        others = [value for a, b in pairs[:-1] for value in b.inputs if value is not a.output]
+        divides_rightly = all(b.inputs[1] is a.output for a, b in pairs if b.name == "div")
+        if divides_rightly and all(value.number == 1 for value in others):
+            return own
+    return None
 
 
 def _split_off_shift(

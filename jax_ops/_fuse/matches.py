@@ -48,7 +48,7 @@ def require_plain_floats(*values: Value) -> None:
     for value in values:
         if value.dtype not in FLOAT_DTYPES or value.aval.weak_type:
             raise Unknown(f"it works in {'weakly typed ' * value.aval.weak_type}{value.dtype}")
-        if any(map(jax.export.is_symbolic_dim, value.shape)):
+        if value.is_symbolic:
             raise Unknown("its shape is symbolic")
         if value.size == 0:
             raise Unknown("it is empty")

@@ -76,6 +76,8 @@ class Region:
     def _takes(self, node: Node) -> bool:
         if node.name not in EXPANDABLE or not is_float(node.output):
             return False
+        if any(value.is_symbolic for value in (*node.inputs, node.output)):
+            return False
         # A maximum of the statistics is a floor on the variance. One of the values is a ReLU.
         if node.name == "max" and node.output.size >= self.x.size:
             return False

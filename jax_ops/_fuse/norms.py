@@ -1,7 +1,5 @@
 """Finds the norms, and tells batch norms from group norms."""
 
-import jax
-
 from jax_ops._fuse import batch_norms, group_norms
 from jax_ops._fuse import index as indices
 from jax_ops._fuse.expansion import EXPANDABLE, is_float
@@ -18,9 +16,7 @@ def find(graph: Graph, findings: Findings) -> None:
     reasons: dict[Node, str] = {}  # By root.
     tried: set[Value] = set()
     for total in graph.named("reduce_sum"):
-        if total in findings.claimed or not is_float(total.output):
-            continue
-        if any(map(jax.export.is_symbolic_dim, total.inputs[0].shape)):
+        if total in findings.claimed or not is_float(total.output) or total.inputs[0].is_symbolic:
             continue
         if (x := source_of(total.inputs[0])) not in tried:
             _search(Region(x, findings.claimed), total, findings, reasons)
@@ -86,7 +82,8 @@ def _match_in_frame(norm: Norm, channels: int, anchor: Node, findings: Findings)
     )
     is_by_channel = not others and indices.extent_of(of_channels) == count
     # A sequence's layer norm must not pass for a batch norm with its channels in the middle.
-    is_batch_norm = is_by_channel and (channels == last or (channels, last) == (1, 3))
+    follows_the_batch = channels == 1 and (last > 2 or norm.frame[0] > 1)
+    is_batch_norm = is_by_channel and (channels == last or follows_the_batch)
     if is_by_sample and has_positions and (has_batch or not is_batch_norm):
         try:
             return group_norms.match(norm, has_batch, anchor, findings)

@@ -38,9 +38,11 @@ class Plan:
                     name: [Plan(body) for body in _as_sequence(node.params[name])]
                     for name in _BODIES[node.name]
                 }
-            elif node.name in _OWN_DERIVATIVES and holds(node.equation, {"conv_general_dilated"}):
+            elif node.name in _OWN_DERIVATIVES:
                 reason = "it lies in a function with a derivative of its own"
-                self.findings.near_misses.append(NearMiss("conv", node, reason))
+                for primitive, (kind, _) in convolutions.MATCHERS.items():
+                    if holds(node.equation, {primitive}):
+                        self.findings.near_misses.append(NearMiss(kind, node, reason))
 
     def found(self) -> Iterator[Match | NearMiss]:
         """In the order of the program, with what its loops and branches hold."""

@@ -116,6 +116,9 @@ LEFT_ALONE = {
     "a derivative of its own": jax.custom_gradient(
         lambda x, k: (convolve(x, k), lambda dy: (dy, k))
     ),
+    "lies in a function": jax.custom_gradient(
+        lambda x, k: (pool(x, (1, 2, 2, 1), (1, 1, 1, 1)), lambda dy: (dy, k))
+    ),
     "slides along 3": lambda x, k: pool(x, (1, 2, 2, 2), (1, 1, 1, 1)),
     "dilated": lambda x, k: pool(x, (1, 2, 2, 1), (1, 1, 1, 1), "VALID", None, (1, 2, 2, 1)),
 }
@@ -136,6 +139,8 @@ def test_what_has_no_kernel_is_left_alone_and_named(reason, arrays):
     [
         ((2, 7, 8, 11), (1, 3, 3, 1), (1, 2, 2, 1)),
         ((2, 3, 7, 8), (1, 1, 2, 3), (1, 1, 1, 2)),
+        ((2, 7, 8, 3), (1, 2, 1, 1), (1, 2, 1, 1)),
+        ((2, 3, 7, 8), (1, 1, 1, 3), (1, 1, 1, 2)),
         ((3, 7, 8), (1, 2, 2), (1, 2, 2)),
         ((2, 2, 7, 8, 3), (1, 1, 3, 3, 1), (1, 1, 1, 1, 1)),
     ],

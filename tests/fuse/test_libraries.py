@@ -10,11 +10,13 @@ from flax import linen, nnx
 import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
+from examples.diffusion import vae
 from examples.diffusion.plain_block import PlainBlock
 from examples.pretrained.resnet_model import Block
 from tests.support.arrays import assert_close, assert_equal, normal
 from tests.support.fusing import assert_all_close, assert_same_when_fused, counts_of
 from tests.support.kernels import own_kernels
+from tests.support.outside import peer
 
 
 @pytest.fixture
@@ -53,6 +55,7 @@ def test_a_module_or_its_method_is_fused_with_the_same_draws(part, x):
     rngs = nnx.Rngs(0, dropout=1)
     ours = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     theirs, fused = nnx.clone(ours), jax_ops.nnx.fuse(part(ours))
+    assert counts_of(part(ours), x) == {"batch_norm": 1}
     for _ in range(2):
         assert_close(fused(x), theirs(x))
     assert_all_close(nnx.state(ours, nnx.BatchStat), nnx.state(theirs, nnx.BatchStat))
@@ -130,6 +133,17 @@ def test_an_equinox_model_with_its_channels_first_under_vmap(x):
     assert_same_when_fused(apply, arrays, x)
 
 
+def test_an_equinox_batch_norm_over_the_axis_of_a_vmap(x):
+    layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, "batch", mode="batch")
+
+    def apply(x):
+        y, changed = jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)
+        return y, changed.get(layer.batch_state_index)
+
+    assert counts_of(apply, x) == {"batch_norm": 1}
+    assert_same_when_fused(apply, x)
+
+
 @pytest.mark.parametrize("implementation", ["auto", "xla"])
 def test_the_quantised_convolutions_take_the_kernel_without_the_pass(implementation, x):
     options = {"weight_bits": 4, "implementation": implementation}
@@ -156,3 +170,25 @@ def test_the_report_changes_nothing_and_names_the_users_lines(x):
     heading, first, *_ = str(report).splitlines()
     assert heading == "Fused: 3 batch_norm, 3 conv, 1 max_pool"
     assert first.split(maxsplit=2)[::2] == ["conv", "(2, 8, 8, 4) by (3, 3, 4, 8), strides (2, 2)"]
+
+
+@pytest.mark.filterwarnings("ignore:::torch", "ignore:::diffusers")
+def test_the_examples_vae_gives_diffusers_numbers_when_fused(rng):
+    torch, widths = peer("torch"), (32, 64)
+    torch.manual_seed(0)
+    theirs = peer("diffusers").AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=widths,
+        layers_per_block=2,
+    )
+    model, images = vae.load(theirs.state_dict(), widths), normal(rng, (1, 8, 8, 3))
+    with torch.no_grad():
+        expected = theirs(torch.tensor(images).movedim(3, 1)).sample.movedim(1, 3).numpy()
+
+    def round_trip(model, images):
+        return model.decode(model.encode(images))
+
+    assert counts_of(round_trip, model, images) == {"norm_conv": 30, "conv": 8}
+    with jax.default_matmul_precision("highest" if jax.default_backend() == "gpu" else None):
+        assert_close(jax.jit(jax_ops.fuse(round_trip))(model, images), expected, 2e-5)

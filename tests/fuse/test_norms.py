@@ -102,6 +102,10 @@ def interleaved(x, scale, bias):
     return jax.nn.silu(by_variance(x.reshape(2, -1, 4, 3), (1, 2)).reshape(x.shape))
 
 
+def gated(activation):
+    return lambda x, *rest: activation(group_norm(x, *rest))
+
+
 FORMS = {
     "interleaved-groups": ("group_norm_silu", interleaved),
     "channels-first": ("group_norm_silu", channels_first),
@@ -120,6 +124,13 @@ FORMS = {
     "statistics-in-the-residual": ("batch_norm", with_statistics_in_the_residual),
     "rows": ("batch_norm", lambda x, a, b: by_squares(x.reshape(-1, 12), (0,)) * a + b),
     "batch-norm-channels-first": ("batch_norm", lambda x, *_: by_variance(x, (0, 2, 3))),
+    "batch-norm-1d-channels-first": ("batch_norm", lambda x, *_: by_variance(x[:, 0], (0, 2))),
+    "batch-norm-3d-channels-first": (
+        "batch_norm",
+        lambda x, *_: by_variance(x[None], (0, 2, 3, 4)),
+    ),
+    "silu-as-a-quotient": ("group_norm_silu", gated(lambda z: z / (1 + jnp.exp(-z)))),
+    "silu-as-a-product": ("group_norm_silu", gated(lambda z: 1 / (jnp.exp(-z) + 1) * z)),
     "batch-norm-and-silu": ("batch_norm", lambda *arrays: jax.nn.silu(batch_norm(*arrays))),
 }
 
@@ -185,6 +196,9 @@ def with_another_samples_mean(x, scale, bias):
 
 
 NO_GROUP_NORM_SILU = {
+    "another-gate": gated(lambda z: z / (2 + jnp.exp(-z))),
+    "an-inverse-gate": gated(lambda z: z * ((1 + jnp.exp(-z)) / 1)),
+    "an-inverse-silu": gated(lambda z: (1 + jnp.exp(-z)) / z),
     "transposed-statistics": with_another_samples_mean,
     "clipped": functools.partial(activated, normalise=altered(after=lambda y: y.clip(-99, 99))),
     "rounded-by-a-sum": functools.partial(
@@ -246,3 +260,10 @@ def test_a_running_variance_keeps_its_digits_beside_a_large_mean(arrays):
     x, scale, bias = arrays[0] + 300, *arrays[1:]
     _, _, variance = jax_ops.fuse(with_statistics)(jnp.asarray(x), scale, bias)
     assert_close(variance, f64(x).var((0, 1, 2), ddof=1))
+
+
+def test_constants_are_not_multiplied_out_beyond_their_range(arrays):
+    def layer(x):
+        return by_variance(x, (0, 1, 2)) * 1e30 * 1e30 * 1e-10
+
+    assert not jax.jit(jax_ops.fuse(layer))(0 * arrays[0]).any()

@@ -160,6 +160,31 @@ def test_a_symbolic_batch_stays_with_xla(arrays):
     )
 
 
+def test_a_static_arrays_mean_may_meet_a_symbolic_batch(arrays):
+    images = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 4, 4"), np.float32)
+    assert jax.eval_shape(fuse(lambda x, k: x * k.mean()), images, arrays[1]) == images
+
+
+@pytest.mark.parametrize("linear_in", [0, 1])
+def test_a_fused_convolution_is_transposed(linear_in, arrays):
+    def transposed(layer):
+        def linear(own):
+            return layer(own, arrays[1]) if linear_in == 0 else layer(arrays[0], own)
+
+        return jax.vmap(jax.linear_transpose(linear, arrays[linear_in]))(arrays[0][None])
+
+    def layer(x, kernel):
+        return 2 * convolve(x, kernel)
+
+    assert_all_close(transposed(fuse(layer)), transposed(layer))
+
+
+def test_a_solver_takes_a_fused_operator(arrays):
+    x, kernel = arrays
+    operator = fuse(lambda x: convolve(x, kernel) + 5 * x)
+    assert_close(jax.scipy.sparse.linalg.bicgstab(operator, operator(x))[0], x, 1e-4)
+
+
 @pytest.mark.cuda_module
 def test_on_a_gpu_only_the_norms_are_ours(arrays):
     traced = jax.jit(_energy(fuse(model))).trace(*arrays)
@@ -199,6 +224,21 @@ def test_pythons_own_values_pass_through(arrays):
     assert (found["name"], found["none"], fuse(layer).__name__) == ("first", None, "layer")
     assert found["x"] is x
     assert_close(found["y"], -convolve(x, kernel))
+
+
+def test_constant_results_are_arrays():
+    def constants():
+        return jnp.array([1.0, 2.0]), jnp.asarray(1.0), jnp.zeros(()), jax.random.key(0)
+
+    for found, expected in zip(fuse(constants)(), constants(), strict=True):
+        assert type(found) is type(expected) and jax.typeof(found) == jax.typeof(expected)
+
+
+def test_the_report_leaves_numpys_integers_static(arrays):
+    def layer(x, kernel, shape):
+        return convolve(x, kernel).reshape(shape)
+
+    assert counts_of(layer, *arrays, np.array([4, -1])) == {"conv": 1}
 
 
 def test_scopes_stay_for_the_profiler(arrays):

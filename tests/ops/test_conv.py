@@ -1,12 +1,14 @@
 """What is particular to `conv`: its arguments, and where Winograd's algorithm shows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_ops import conv
-from tests.support.arrays import assert_close, assert_equal, normal
+from tests.support.arrays import assert_close, assert_equal, f64, normal
 from tests.support.fusing import convolve
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -32,11 +34,17 @@ def test_each_form_of_padding_is_laxs(padding, in_lax, rng):
 
 
 @pytest.mark.transformation
-def test_the_kernel_takes_the_images_dtype_and_a_bias_may_be_a_list(rng):
+def test_a_float32_kernel_is_rounded_beside_half_precision_and_its_gradient_is_not(
+    implementation, rng
+):
     x, kernel = jnp.bfloat16(normal(rng, (1, 4, 4, 3))), normal(rng, (1, 1, 3, 2))
-    y, vjp = jax.vjp(lambda kernel: conv(x, kernel, [1, 2]), kernel)
-    assert (y.dtype, vjp(y)[0].dtype) == (x.dtype, kernel.dtype)
-    assert_equal(y, conv(x, jnp.bfloat16(kernel), np.float32([1, 2])))
+    layer = functools.partial(
+        conv, x, bias=[1, 2], precision="highest", implementation=implementation
+    )
+    y, vjp = jax.vjp(layer, kernel)
+    assert y.dtype == x.dtype
+    assert_equal(y, layer(jnp.bfloat16(kernel)))
+    assert_close(vjp(y)[0][0, 0], np.einsum("nhwi,nhwo->io", f64(x), f64(y)))
 
 
 @pytest.mark.numerics

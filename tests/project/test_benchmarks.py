@@ -26,6 +26,7 @@ from benchmarks.ops import (
     odd_shapes,
     prroi,
     quantized_matmul,
+    resnet,
 )
 from benchmarks.reporting import compare, report
 from tests.support.data import DATA
@@ -42,6 +43,7 @@ SMALL = {e.name: e.make for e in suites.entries("sweep") if e.size == 1e-3} | {
     "prroi-nchw": lambda dtype: prroi.workload(dtype, (2, 4, 9, 12), 3, (2, 6), 2, "NCHW"),
     "prroi-pyramid": lambda dtype: prroi.pyramid(dtype, (256, 256), 9),
     "packed": lambda dtype: quantized_matmul.workload(dtype, 3, widths=(64, 128), depth=2),
+    "resnet": lambda dtype: resnet.workload(dtype, "inference", 2, 32),
     "transformer": lambda dtype: models.transformer(dtype, 8, 64, 64),
     **{
         f"odd-{name}": functools.partial(make, size=0.01)

@@ -109,6 +109,10 @@ def test_chosen_stages_go_by_worth_after_a_build_for_the_card(planned):
     assert [job.name for job in large.jobs] == ["lsq"]
 
 
+def test_modules_that_were_built_elsewhere_are_only_loaded(planned):
+    assert [job.name for job in planned("--built").stages[0].jobs] == ["load"]
+
+
 def test_values_graphs_and_memcheck_come_before_speed_and_the_rest_in_a_second_call(planned):
     first, second = planned(), planned("--rest")
     names, later = ([stage.name for stage in run.stages] for run in (first, second))

@@ -69,9 +69,21 @@ class Kernel:
         primitive.def_abstract_eval(self._result_types)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
+        ad.primitive_transposes[primitive] = self._transpose_twin
         mlir.register_lowering(primitive, functools.partial(self._lower, None))
         for platform in ("cpu", "cuda"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+
+    @classmethod
+    def on_the_cpu(cls, name: str, twin: Any, results: Any, float64: bool = True) -> "Kernel":
+        """One whose twin serves on a GPU. `float64` says whether its first operand may be that."""
+
+        def suits(platform: str, first: Any, *_: Any) -> bool:
+            # When the tests emulate CUDA, the CPU's back end holds only the CUDA kernels.
+            exists = name in backends.BACKENDS["cpu"].module.handlers
+            return exists and (float64 or first.dtype != jnp.float64)
+
+        return cls(name, twin=twin, results=results, platforms=["cpu"], suits=suits)
 
     def __call__(self, *operands: jax.Array, options: Options, split: int = 0) -> list[jax.Array]:
         return self._primitive.bind(*operands, options=options, split=split, mapped=0)
@@ -169,6 +181,20 @@ class Kernel:
 
         _, changes = jax.jvp(twin, [operands[i] for i in moving], [tangents[i] for i in moving])
         return self._primitive.bind(*operands, **params), list(changes)
+
+    def _transpose_twin(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
+        """For `linear_transpose` and the linear solvers. Gradients have kernels of their own."""
+
+        def twin(linear: dict[int, jax.Array]) -> tuple[jax.Array, ...]:
+            return self._run_twin(*(linear.get(i, x) for i, x in enumerate(operands)), **params)
+
+        zeros = {
+            index: ad.instantiate_zeros(ad.Zero(operand.aval))
+            for index, operand in enumerate(operands)
+            if ad.is_undefined_primal(operand)
+        }
+        (results,) = jax.linear_transpose(twin, zeros)(tuple(map(ad.instantiate_zeros, cotangents)))
+        return [results.get(index) for index in range(len(operands))]
 
     def _lower(
         self,

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jax_ops._core import ffi
 from jax_ops._core.checks import Checks, allows_fast_products, wide_dtype
-from jax_ops._ops.conv.window import Window, has_cpu_kernel
+from jax_ops._ops.conv.dtypes import gradient_dtype, in_dtype_of_images
+from jax_ops._ops.conv.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ def convolve(x: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Optio
     Checks("conv").static("x, apart from its batch,", x.shape[1:])
     wide = wide_dtype(x.dtype)
     scale, offset = jax.tree.map(lambda vector: vector.astype(wide), epilogue[:2])
-    operands = x, kernel.astype(x.dtype), Epilogue(scale, offset, epilogue.residual)
+    operands = x, kernel, Epilogue(scale, offset, epilogue.residual)
     return (_plain if options.implementation == "xla" else _native)(*operands, options)
 
 
@@ -60,13 +61,14 @@ def _result_shape(images: Any, kernel: Any, options: Options) -> tuple[int, ...]
     return images.shape[0], *options.transposed_to, kernel.shape[-2] * options.groups
 
 
+def _slide_back(y: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
+    x = jnp.zeros_like(y, shape=_result_shape(y, kernel, options))
+    return jax.linear_transpose(lambda x: _slide(x, kernel, options), x)(y)[0]
+
+
 def _plain(images: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Options) -> jax.Array:
-    slide = functools.partial(_slide, kernel=kernel, options=options)
-    if options.transposed_to is None:
-        y = slide(images)
-    else:
-        x = jnp.zeros_like(images, shape=_result_shape(images, kernel, options))
-        (y,) = jax.linear_transpose(slide, x)(images)
+    slide = _slide if options.transposed_to is None else _slide_back
+    y = in_dtype_of_images(functools.partial(slide, options=options), images, kernel)
     y = y.astype(wide_dtype(images.dtype))
     if epilogue.scale is not None:
         y *= epilogue.scale[None, None, None]
@@ -87,7 +89,7 @@ def _run(images: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Opti
 
 
 def _run_and_save(images: Any, kernel: Any, epilogue: Epilogue, options: Options) -> Any:
-    y = _run(images, kernel, epilogue, options)
+    y = _run(images, kernel.astype(images.dtype), epilogue, options)
     # Of the other two, the gradient needs to know only whether they are there.
     present = jax.tree.map(lambda _: (), epilogue[1:])
     return y, (images, kernel, epilogue.scale, present, y if options.relu else None)
@@ -100,9 +102,9 @@ def _pull_back(options: Options, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     is_transposed, wide = options.transposed_to is not None, wide_dtype(dy.dtype)
     linear = dataclasses.replace(options, relu=False, transposed_to=None)
     both = (dy, images) if is_transposed else (images, dy)
-    own = _KernelOptions(**vars(linear), has=(False,) * 3)
+    own = _KernelOptions(**vars(linear), has=(False,) * 3, sums_in=gradient_dtype(images, kernel))
     dkernel, dscale = _kernel_gradient(*both, options=own, split=1)[0][0], None
-    scaled = kernel.astype(wide)
+    scaled = kernel.astype(images.dtype).astype(wide)
     if scale is not None:
         # Scaling the result is scaling the kernel, so the sums before it are not needed.
         dscale = _sum_by_result_channel(scaled * dkernel, options)
@@ -144,6 +146,7 @@ _native = ffi.differentiable(_run_and_save, _pull_back)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _KernelOptions(Options):
     has: tuple[bool, ...]  # For each field of the epilogue.
+    sums_in: Any = None  # The dtype in which XLA is to give the kernel's gradient.
 
     def attributes(self) -> dict[str, int | float]:
         flags = {f"has_{name}": has for name, has in zip(Epilogue._fields, self.has, strict=True)}
@@ -165,24 +168,19 @@ def _kernel_gradient_type(x: Any, dy: Any, options: Options) -> list[tuple[tuple
     return [(shape, wide_dtype(x.dtype))]
 
 
-def _kernel_gradient_twin(x: jax.Array, dy: jax.Array, options: Options) -> tuple[jax.Array]:
+def _kernel_gradient_twin(x: jax.Array, dy: jax.Array, options: _KernelOptions) -> tuple[jax.Array]:
     ((shape, wide),) = _kernel_gradient_type(x, dy, options)
+    x, dy = x.astype(options.sums_in), dy.astype(options.sums_in)
     kernel = jnp.zeros_like(x, shape=shape[1:])
     (gradient,) = jax.linear_transpose(lambda kernel: _slide(x, kernel, options), kernel)(dy)
     return (gradient.astype(wide)[None],)
-
-
-def _on_the_cpu(name: str, twin: Any, results: Any) -> ffi.Kernel:
-    def suits(platform: str, images: Any, *_: Any) -> bool:
-        return images.dtype != jnp.float64 and has_cpu_kernel(name)
-
-    return ffi.Kernel(name, twin=twin, results=results, platforms=["cpu"], suits=suits)
 
 
 def _result_type(images: Any, kernel: Any, *rest: Any) -> list[tuple[tuple[int, ...], Any]]:
     return [(_result_shape(images, kernel, rest[-1]), images.dtype)]
 
 
+_on_the_cpu = functools.partial(ffi.Kernel.on_the_cpu, float64=False)
 _forward = _on_the_cpu("conv_forward", _twin, _result_type)
 _transposed = _on_the_cpu("conv_transposed", _twin, _result_type)
 _kernel_gradient = _on_the_cpu("conv_kernel_gradient", _kernel_gradient_twin, _kernel_gradient_type)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_ops._core import ffi
 from jax_ops._core.checks import Checks
-from jax_ops._ops.conv.window import Window, has_cpu_kernel
+from jax_ops._ops.conv.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +39,14 @@ def _plain_backward(x: jax.Array, dy: jax.Array, options: Options) -> tuple[jax.
     return jax.vjp(lambda x: _plain(x, options)[0], x)[1](dy)
 
 
-def _on_the_cpu(name: str, twin: Any, results: Any) -> ffi.Kernel:
-    return ffi.Kernel(
-        name, twin=twin, results=results, platforms=["cpu"], suits=lambda *_: has_cpu_kernel(name)
-    )
-
-
 def _pooled_type(x: Any, options: Options) -> list[tuple[tuple[int, ...], Any]]:
     return [((x.shape[0], *options.window.output_size(x.shape[1:3]), x.shape[3]), x.dtype)]
 
 
-_forward = _on_the_cpu("window_max_forward", _plain, _pooled_type)
-_backward = _on_the_cpu("window_max_backward", _plain_backward, lambda x, *_: [(x.shape, x.dtype)])
+_forward = ffi.Kernel.on_the_cpu("window_max_forward", _plain, _pooled_type)
+_backward = ffi.Kernel.on_the_cpu(
+    "window_max_backward", _plain_backward, lambda x, *_: [(x.shape, x.dtype)]
+)
 
 _native = ffi.differentiable(
     lambda x, options: (_forward(x, options=options, split=1)[0], x),

@@ -31,7 +31,8 @@ def conv(
 
     Args:
         x: `(N, H, W, C)`.
-        kernel: `(height, width, C / groups, features)`. It is cast to the dtype of `x`.
+        kernel: `(height, width, C / groups, features)`. It is rounded to the dtype of `x`, and its
+            gradient is not.
         bias: `(features,)`.
         strides: One int, or one for the height and one for the width.
         padding: "SAME", "SAME_LOWER", "VALID", an int for every side, or for the height and the

@@ -1,9 +1,7 @@
 """A window that slides over images. csrc/common/window.h is its native form."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-from jax_ops._core.ffi import backends
+from typing import NamedTuple
 
 Pair = tuple[int, int]
 
@@ -35,8 +33,3 @@ class Window(NamedTuple):
             for name, values in fields.items()
             for side, value in zip(("down", "across"), values, strict=True)
         }
-
-
-def has_cpu_kernel(name: str, *_: Any) -> bool:
-    """When the tests emulate CUDA, the CPU's back end holds the CUDA kernels, which lack these."""
-    return name in backends.BACKENDS["cpu"].module.handlers

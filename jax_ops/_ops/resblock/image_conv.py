@@ -6,7 +6,7 @@ forms here do not, in the versions of JAX that are tested.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,16 +15,16 @@ import numpy as np
 
 from jax_ops._core import ffi
 from jax_ops._core.checks import wide_dtype
-from jax_ops._core.xla_tricks import keep_whole, not_folded, straight_through
+from jax_ops._core.xla_tricks import keep_whole, not_folded
+from jax_ops._ops.conv.dtypes import Convolve, gradient_dtype, in_dtype_of_images
 
 Precision = jax.lax.PrecisionLike
-Convolve = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def twin(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
     """NHWC images by an HWIO kernel, with JAX's own gradients."""
     convolve = functools.partial(direct, precision=precision)
-    return _keeping_maps_whole(functools.partial(_in_dtype_of_images, convolve), x, kernel)
+    return _keeping_maps_whole(functools.partial(in_dtype_of_images, convolve), x, kernel)
 
 
 def forward(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
@@ -70,21 +70,6 @@ def _keeping_maps_whole(convolve: Convolve, x: jax.Array, kernel: jax.Array) -> 
     x = keep_whole(x, (1, 2, 3), beside=kernel)
     kernel = keep_whole(kernel, range(4), beside=x)
     return keep_whole(convolve(x, kernel), (1, 2, 3))
-
-
-def _gradient_dtype(images: jax.Array, kernel: jax.Array) -> np.dtype:
-    """A kernel's gradient is a long sum, which only the kernel's own dtype may round."""
-    return images.dtype if kernel.dtype == images.dtype else wide_dtype(images.dtype)
-
-
-def _in_dtype_of_images(convolve: Convolve, images: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Rounds the kernel to the images' dtype, but not its gradient."""
-    y, wide = convolve(images, kernel.astype(images.dtype)), _gradient_dtype(images, kernel)
-    if wide == images.dtype:
-        return y
-    # Only its derivative is used, so XLA drops this second convolution.
-    widened = convolve(images.astype(wide), kernel.astype(wide))
-    return straight_through(y, slope_of=widened.astype(y.dtype))
 
 
 def direct(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
@@ -142,7 +127,7 @@ def _twin(images: jax.Array, kernel: jax.Array, options: _Options) -> tuple[jax.
         cpu, default = (functools.partial(apply, form) for form in (_by_taps, direct))
         return jax.lax.platform_dependent(images, kernel, cpu=cpu, default=default)
 
-    return (_in_dtype_of_images(in_best_form, images, kernel),)
+    return (in_dtype_of_images(in_best_form, images, kernel),)
 
 
 _convolution = ffi.Kernel(
@@ -171,7 +156,7 @@ class _GradientOptions(ffi.Options):
 def _gradient_by_taps(
     x: jax.Array, kernel: jax.Array, dy: jax.Array, precision: Precision
 ) -> jax.Array:
-    planes, dtype = jnp.moveaxis(x, 3, 0), _gradient_dtype(x, kernel)
+    planes, dtype = jnp.moveaxis(x, 3, 0), gradient_dtype(x, kernel)
     padded = jnp.pad(planes, [(0, 0), (0, 0), *_margins(kernel)])
 
     def product(corner: jax.Array) -> jax.Array:
@@ -191,7 +176,7 @@ def _gradient_twin(
     if options.mapped:
         return (_gradient_by_taps(x, kernel, dy, options.precision),)
 
-    dtype = _gradient_dtype(x, kernel)
+    dtype = gradient_dtype(x, kernel)
 
     def convolve(kernel: jax.Array) -> jax.Array:
         return direct(x.astype(dtype), kernel.astype(dtype), options.precision)

@@ -253,6 +253,7 @@ ENTRY = Entry(
         "jax_ops/_ops/resblock",
         "jax_ops/_ops/group_norm",
         "jax_ops/_ops/dropout",
+        "jax_ops/_ops/conv/dtypes.py",
         "csrc/norm_conv",
         "csrc/conv",
         "csrc/winograd",
