@@ -64,7 +64,7 @@ function(add_installed_extension name)
 endfunction()
 
 file(GLOB HOST_SOURCES csrc/common/host_module.cc csrc/common/refusal.cc csrc/octree/bindings.cc
-     csrc/octree/builder.cc)
+     csrc/octree/builder.cc csrc/voxels/bindings.cc)
 file(GLOB CALL_SOURCES csrc/common/call.cc csrc/common/xla_call.cc)
 file(GLOB CPU_RUNTIME csrc/common/cpu/blocks.cc csrc/common/cpu/cache.cc csrc/common/cpu/handlers.cc
      csrc/common/cpu/pages.cc csrc/common/cpu/workers.cc)

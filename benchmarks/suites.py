@@ -21,6 +21,7 @@ ROLES = {
     "odd": {Role.OURS, Role.TWIN},
     "packed": set(Role),
     "fused": set(Role),
+    "voxels": set(Role),
     "gpu": set(Role),
 }
 _REHEARSAL_SIZE = 1 / 256

@@ -1,6 +1,6 @@
 """Native kernels for JAX: PrRoI pooling, LSQ, dropout, octree convolution and GroupNorm + SiLU."""
 
-from jax_ops import octree
+from jax_ops import octree, voxels
 from jax_ops._core.ffi import export_checks
 from jax_ops._fuse.api import fuse, fusion_report
 from jax_ops._fuse.report import FusionReport
@@ -44,6 +44,7 @@ __all__ = [
     "resblock",
     "resblock_params_from_torch",
     "sparse_conv",
+    "voxels",
 ]
 
 _stored_names.reopen(__name__)

@@ -1,4 +1,4 @@
-"""Point clouds for the octree workloads. Each fills 95% of the cube."""
+"""Point clouds for the workloads on octrees and voxels. Each fills 95% of the cube."""
 
 import importlib.util
 import os
@@ -14,7 +14,8 @@ DEPTH = 8
 
 def load(name: str = "kinect_bottles") -> tuple[str, np.ndarray]:
     """The name of what was found, and its points. Without the named scan, a stand-in."""
-    path = pathlib.Path(os.environ.get("JAX_OPS_DATA", ""), "clouds", f"{name}.npz")
+    folder = "terrain" if name.startswith("samp") else "clouds"
+    path = pathlib.Path(os.environ.get("JAX_OPS_DATA", ""), folder, f"{name}.npz")
     if os.environ.get("JAX_OPS_DATA") and path.exists():
         with np.load(path) as data:
             points = data["points"]

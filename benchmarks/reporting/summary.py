@@ -5,12 +5,13 @@ Each workload of the runs below that was timed beside a rival counts in exactly 
 
 from collections.abc import Iterable
 
+from benchmarks.harness.results import Result
 from benchmarks.reporting import markdown
 from benchmarks.reporting.markdown import Table, number
 from benchmarks.reporting.stored_runs import StoredRuns
 
 # The runs that compare times with the default allocator.
-_COMMON = "standard", "fused"
+_COMMON = "standard", "fused", "voxels"
 _RUNS = *_COMMON, "neighbours", "bfloat16", "odd"
 # The rows, by how their workloads' names start.
 _TITLES = {
@@ -24,6 +25,7 @@ _TITLES = {
     "octree-build": "Building an octree",
     "batchnorm": "`OctreeBatchNorm`",
     "unet": "Whole model: octree UNet",
+    "backbone": "Whole model: SECOND's backbone on voxels",
     "transformer": "Whole model: transformer block",
     "resnet": "Fused model: ResNet-18, float and quantised",
     "ddpm": "Fused model: diffusion UNet",
@@ -38,11 +40,17 @@ def _title(workload: str) -> str:
     return _TITLES[max(starts, key=len)] if starts else workload.partition("-")[0]
 
 
+def _lead(run: str, result: Result) -> float | None:
+    """An unfused model may still have our layers, so it is the rival only if there is no other."""
+    over_others = list(filter(None, map(result.speed_up, ("peer", "compiled"))))
+    return min(over_others) if run == "fused" and over_others else result.lead()
+
+
 def _leads_by_title(runs: StoredRuns, names: Iterable[str]) -> dict[str, list[float]]:
     leads: dict[str, list[float]] = {}
     for name in names:
         for result in runs.load(name).results:
-            if (lead := result.lead()) is not None:
+            if (lead := _lead(name, result)) is not None:
                 leads.setdefault(_title(result.name), []).append(lead)
     return leads
 

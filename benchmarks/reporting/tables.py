@@ -1,6 +1,7 @@
 """The tables of docs/benchmarks.md."""
 
 import dataclasses
+import statistics
 from collections.abc import Iterable
 
 from benchmarks.harness.results import RIVALS, Measurement, Result
@@ -148,11 +149,27 @@ def _fused(runs: StoredRuns) -> str:
 def _fused_figures(
     own: Measurement, plain: Measurement | None, others: list[Measurement | None]
 ) -> list[str]:
-    leads = [each and each.median / own.median for each in (plain, *others)]
+    leads = [each.median / own.median if each else None for each in (plain, *others)]
     both = [each for each in (own, plain) if each]
     megabytes = " / ".join(number(each.temporary and each.temporary / 1e6) for each in both)
     seconds = " / ".join(number(each.compile) for each in both)
     return [*map(number, (own.median * 1e3, *leads)), megabytes, seconds]
+
+
+def _voxels(runs: StoredRuns) -> str:
+    rows = []
+    for result in runs.load("voxels").results:
+        ours, tables, peer = (result.best(role) for role in ("ours", "variant", "peer"))
+        if not (ours and tables and peer):
+            raise runs.unusable("voxels", f"must time {result.label} beside its tables and spconv")
+        forward, of_tables, of_peer = (
+            statistics.median(own.forward) for own in (ours, tables, peer)
+        )
+        figures = [forward * 1e3, of_peer / forward, 100 * of_tables / forward]
+        figures += [ours.median * 1e3, peer.median / ours.median]
+        rows.append([result.label, result.description, *map(number, figures)])
+    titles = "Workload", "Scan", "Forward, ms", "Lead", "Tables, %", "Step, ms", "Lead"
+    return markdown.table(titles, rows)
 
 
 TABLES = {
@@ -164,6 +181,7 @@ TABLES = {
     "variants": Table("variants", _variants),
     "memory": Table("memory", _memory),
     "fused": Table("fused", _fused),
+    "voxels": Table("voxels", _voxels),
     "packed": Table("packed", _packed),
     "odd": Table("odd", _odd_shapes),
 }

@@ -5,6 +5,7 @@
 #include "common/module_name.h"
 #include "common/refusal.h"
 #include "octree/bindings.h"
+#include "voxels/bindings.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace nb = nanobind;
@@ -43,4 +44,5 @@ JAX_OPS_DEFINE_MODULE(module) {
   module.def("version_probe", VersionProbe);
   module.attr("refusal") = nb::capsule(jax_ops::RefusalHandler());
   jax_ops::octree::Bind(module);
+  jax_ops::voxels::Bind(module);
 }

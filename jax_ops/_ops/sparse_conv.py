@@ -44,6 +44,7 @@ def sparse_conv(
     weight: ArrayLike,
     neighbors: ArrayOrList,
     *,
+    bias: ArrayOrList | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
@@ -53,6 +54,7 @@ def sparse_conv(
         x: `(N, Cin)` features.
         weight: `(K, Cin, Cout)`.
         neighbors: `(M, K)` integers, which may repeat. An entry outside `[0, N)` adds nothing.
+        bias: `(Cout,)`, which every row gets.
         precision: As in `jax.lax.dot`. On a GPU, float32 uses TF32 by default.
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
 
@@ -73,13 +75,17 @@ def sparse_conv(
     check.shape("neighbors", table, "M", "K")
     why = f"for x {x.shape} and neighbors {table.shape}"
     check.shape("weight", weight, table.shape[1], x.shape[1], "Cout", why=why)
+    offset = None if bias is None else check.reals("bias", bias)
+    if offset is not None:
+        check.shape("bias", offset, weight.shape[2], why=f"for the weight {weight.shape}")
     options = Options(check.implementation(implementation), check.precision(precision), x.shape[0])
-    return _sparse_conv(x, weight, as_int32(table), options=options)
+    return _sparse_conv(x, weight, as_int32(table), offset, options=options)
 
 
 @ffi.jit_op(keeps_sharding_of="no axes")
-def _sparse_conv(x: jax.Array, weight: jax.Array, table: jax.Array, options: Options) -> jax.Array:
-    return convolve(x, weight, table, None, None, options)
+def _sparse_conv(x: Any, weight: Any, table: Any, bias: Any, options: Options) -> jax.Array:
+    every_row = None if bias is None else jnp.ones_like(table, bool, shape=table.shape[:1])
+    return convolve(x, weight, table, bias, every_row, options)
 
 
 def convolve(

@@ -8,6 +8,7 @@ from jax_ops.linen._octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, Oct
 from jax_ops.linen._prroi import PrRoIPool, PrRoIPyramid
 from jax_ops.linen._quantized import LSQ, QuantConv, QuantDense
 from jax_ops.linen._upgrade import upgrade_state
+from jax_ops.linen._voxels import SparseConv3d, SparseInverseConv3d, SubMConv3d
 
 __all__ = [
     "LSQ",
@@ -22,6 +23,9 @@ __all__ = [
     "QuantConv",
     "QuantDense",
     "ResBlock",
+    "SparseConv3d",
+    "SparseInverseConv3d",
+    "SubMConv3d",
     "dot_product_attention",
     "upgrade_state",
 ]

@@ -2,6 +2,7 @@
 
 import jax_ops._flax  # noqa: F401  First, since it says what to install.
 from jax_ops._stored import names as _stored_names
+from jax_ops.nnx._capacity import plan_capacity
 from jax_ops.nnx._fuse import fuse
 from jax_ops.nnx._layers.attention import dot_product_attention
 from jax_ops.nnx._layers.dropout import Dropout
@@ -11,6 +12,7 @@ from jax_ops.nnx._layers.octree import OctreeBatchNorm, OctreeConv, OctreeDeconv
 from jax_ops.nnx._layers.prroi import PrRoIPool, PrRoIPyramid
 from jax_ops.nnx._layers.quantized import QuantConv, QuantLinear
 from jax_ops.nnx._layers.resblock import ResBlock
+from jax_ops.nnx._layers.voxels import SparseConv3d, SparseInverseConv3d, SubMConv3d
 from jax_ops.nnx._ocnn.blocks import (
     OctreeResBlock,
     OctreeResBlock2,
@@ -64,6 +66,9 @@ __all__ = [
     "QuantLinear",
     "QuantizationReport",
     "ResBlock",
+    "SparseConv3d",
+    "SparseInverseConv3d",
+    "SubMConv3d",
     "calibrate",
     "dot_product_attention",
     "export_quantized",
@@ -72,6 +77,7 @@ __all__ = [
     "fuse",
     "load_quantized",
     "load_torch_state",
+    "plan_capacity",
     "quantization_report",
     "quantize_model",
     "save_quantized",

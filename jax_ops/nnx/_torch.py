@@ -17,6 +17,7 @@ from jax_ops._core.state_dict import (
 from jax_ops.nnx._layers.parameters import assign, children_of
 from jax_ops.nnx._layers.quantized import LSQ
 from jax_ops.nnx._layers.resblock import ResBlock
+from jax_ops.nnx._layers.voxels import VoxelConvolution
 
 Transform = Callable[[str, np.ndarray], Mapping[str, Any]]
 
@@ -42,7 +43,7 @@ def load_torch_state(
     *,
     transform: Transform | None = None,
 ) -> None:
-    """Fills a `ResBlock`, or an octree layer or network, from diffusers, ocnn or spconv.
+    """Fills a `ResBlock`, or a layer or network for point clouds, from diffusers, ocnn or spconv.
 
     A module of your own works too, if it is made of those, the other layers here, and Flax's
     `Linear`, `Conv`, `Embed` and norms, under the attribute names of the torch model. A key that is
@@ -153,7 +154,7 @@ def _is_octree_kernel(key: str, layer: Any) -> bool:
 def _convert_spconv_weights(
     check: Checks, wanted: Mapping[str, _Entry], given: dict[str, Any]
 ) -> set[str]:
-    """Gives spconv's entries ocnn's names and layout, in place, and returns those names."""
+    """Gives spconv's entries our layout, in place. Returns the names of those for octree layers."""
     converted = set()
     for key, entry in wanted.items():
         # ocnn calls a convolution's kernel "weights", and spconv "weight".
@@ -161,6 +162,8 @@ def _convert_spconv_weights(
         if _is_octree_kernel(key, entry.layer) and key not in given and theirs in given:
             given[key] = entry.layer._from_spconv(check, theirs, given.pop(theirs))
             converted.add(key)
+        elif isinstance(entry.layer, VoxelConvolution) and key.endswith("weight") and key in given:
+            given[key] = entry.layer._from_spconv(check, key, given[key])
     return converted
 
 

@@ -18,9 +18,16 @@ from tests.support.builds import ROOT
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (jax_ops, jax_ops.octree, jax_ops.octree.augment, jax_ops.nnx, jax_ops.linen)
+    for module in (
+        jax_ops,
+        jax_ops.octree,
+        jax_ops.octree.augment,
+        jax_ops.voxels,
+        jax_ops.nnx,
+        jax_ops.linen,
+    )
     for name in module.__all__
-    if name not in ("octree", "augment")
+    if name not in ("octree", "augment", "voxels")
 }
 
 

@@ -21,6 +21,7 @@ from tests.support.stored_inputs import (
 
 IMAGES, TIMES = values(2, 4, 4, 4), values(2, 3)
 ON_TREE = rows(3, 4), TREE, 3
+ON_GRID = values(5, 4), jax_ops.voxels.Grid([[0, 1, 2, x] for x in (3, 0, 1, 5, 4)], 6, 1)
 BITS = {"weight_bits": 4, "input_bits": 6}
 BLOCK_OPTIONS = {
     "time_embedding_norm": "scale_shift",
@@ -29,6 +30,28 @@ BLOCK_OPTIONS = {
     "use_shortcut_bias": False,
 }
 SMALL_UNET = {"encoder_features": (4, 8), "decoder_features": (4,), "encoder_blocks": 1}
+
+
+def there_and_back(same, down, up, x, grid):
+    return up(*down(same(x, grid), grid), grid)
+
+
+class VoxelLayers(nnx.Module):
+    def __init__(self, rngs):
+        self.same = jax_ops.nnx.SubMConv3d(4, 3, (1, 3, 3), rngs=rngs)
+        self.down = jax_ops.nnx.SparseConv3d(3, 2, 3, 2, 1, capacity=9, rngs=rngs)
+        self.up = jax_ops.nnx.SparseInverseConv3d(2, 3, 3, 2, 1, rngs=rngs)
+
+    def __call__(self, *inputs):
+        return there_and_back(self.same, self.down, self.up, *inputs)
+
+
+class LinenVoxelLayers(flax.linen.Module):
+    @flax.linen.compact
+    def __call__(self, *inputs):
+        ours = jax_ops.linen
+        same, down = ours.SubMConv3d(3, (1, 3, 3)), ours.SparseConv3d(2, 3, 2, 1, capacity=9)
+        return there_and_back(same, down, ours.SparseInverseConv3d(3, 3, 2, 1), *inputs)
 
 
 def nnx_layers():
@@ -46,6 +69,7 @@ def nnx_layers():
         return ours.quantize_model(model, **BITS, kinds="all", overrides=blocks)
 
     return {
+        "voxels": (VoxelLayers, *ON_GRID),
         "quantize_model_of_all_kinds": (quantised_attention, IMAGES),
         "Dropout": (make(ours.Dropout, 0.3), IMAGES),
         "GroupNormSiLU": (make(ours.GroupNormSiLU, 4, 2), IMAGES),
@@ -83,6 +107,7 @@ def linen_layers():
     """By name, the layer and the arguments of a call."""
     ours = jax_ops.linen
     return {
+        "voxels": (LinenVoxelLayers(), *ON_GRID),
         "GroupNormSiLU": (ours.GroupNormSiLU(2), IMAGES),
         "ResBlock": (ours.ResBlock(6, 1e-5, 2), IMAGES, TIMES),
         "ResBlock_with_options": (

@@ -16,6 +16,7 @@ from jax_ops._flax.common import Initializer, PromoteDtype
 from jax_ops._ops.group_norm.op import parse_groups
 from jax_ops._stored import layers as stored_layers
 from jax_ops.nnx._layers.parameters import Metadata, add_parameters, read_parameters
+from jax_ops.nnx._layers.voxels import kernel_from_spconv
 from jax_ops.octree import Octree
 from jax_ops.octree._tree.tables import parse_kernel
 from jax_ops.octree._tree.tree import parse_octree
@@ -96,13 +97,8 @@ class _Convolution(nnx.Module):
     def _from_spconv(self, check: Checks, name: str, weight: Any) -> np.ndarray:
         """`kernel`, from the `(out_features, *extents, in_features)` of spconv."""
         self._check_spconv_has_it(check, name)
-        first, last, weight = self.in_features, self.out_features, check.floats(name, weight)
-        check.shape(name, weight, last, *self.kernel_size, first, why="as in spconv")
-        if self.kernel_size == (1, 1, 1) and self.stride == 1:
-            # spconv multiplies by this weight's memory, as if its axes were in the other order.
-            taps = np.reshape(weight, (1, first, last))
-        else:
-            taps = np.reshape(weight, (last, -1, first)).transpose(1, 2, 0)
+        features = self.in_features, self.out_features
+        taps = kernel_from_spconv(check, name, weight, self.kernel_size, features, self.stride)
         return taps.swapaxes(1, 2) if self._transposed else taps
 
     def _check_spconv_has_it(self, check: Checks, name: str) -> None:
@@ -125,7 +121,7 @@ class _Convolution(nnx.Module):
             expected = (
                 "be for a layer that computes what spconv's does: an OctreeConv with odd extents "
                 "and stride 1, or an OctreeConv or OctreeDeconv with extents 2 and stride 2 "
-                "(any other must be trained again)"
+                "(for any other, take the layers on a voxels.Grid)"
             )
             layer = f"an {type(self).__name__} with extents {self.kernel_size}"
             check.refuse(name, expected, f"{layer} and stride {self.stride}")
