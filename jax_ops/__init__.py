@@ -4,11 +4,13 @@ from jax_ops import octree, voxels
 from jax_ops._core.ffi import export_checks
 from jax_ops._fuse.api import fuse, fusion_report
 from jax_ops._fuse.report import FusionReport
+from jax_ops._ops.boxes import box_iou, nms
 from jax_ops._ops.conv.op import conv
 from jax_ops._ops.dropout.op import dropout, dropout_mask, dropout_with_mask
 from jax_ops._ops.group_norm.op import group_norm_silu
 from jax_ops._ops.lsq.grid import lsq_init
 from jax_ops._ops.lsq.op import lsq, lsq_quantize
+from jax_ops._ops.prroi.align import roi_align, roi_align_pyramid
 from jax_ops._ops.prroi.op import prroi_pool, prroi_pool_pyramid
 from jax_ops._ops.quantized_matmul.op import quantized_matmul
 from jax_ops._ops.quantized_matmul.packing import PackedWeight, pack_weight
@@ -22,6 +24,7 @@ __all__ = [
     "FusionReport",
     "Octree",
     "PackedWeight",
+    "box_iou",
     "build_octree",
     "conv",
     "dropout",
@@ -34,6 +37,7 @@ __all__ = [
     "lsq",
     "lsq_init",
     "lsq_quantize",
+    "nms",
     "octree",
     "octree_conv",
     "octree_deconv",
@@ -43,6 +47,8 @@ __all__ = [
     "quantized_matmul",
     "resblock",
     "resblock_params_from_torch",
+    "roi_align",
+    "roi_align_pyramid",
     "sparse_conv",
     "voxels",
 ]

@@ -1,4 +1,4 @@
-// PrRoI's forward pass on the CPU.
+// The forward pass on the CPU.
 #include "common/cpu/streaming.h"
 #include "prroi/cpu_reader.h"
 
@@ -73,15 +73,23 @@ class RowPooler {
 
   // With `stream`, the bins go past the cache.
   RowPooler(const Problem& problem, bool stream, const Workers& workers)
-      : bins_across_(problem.format.bins_across), stream_(stream), lines_(workers) {}
+      : bins_down_(problem.format.bins_down),
+        bins_across_(problem.format.bins_across),
+        stream_(stream),
+        lines_(workers) {}
 
+  // `out` is the box's first bin.
   void Pool(const Map<S> map, const BoxTable<A>& table, int64_t row, S* out, int worker) {
+    const int64_t bin_stride = table.box.x.mirrored ? -map.pixel_stride : map.pixel_stride;
+    out += (table.box.y.InResult(row, bins_down_) * bins_across_ +
+            table.box.x.InResult(0, bins_across_)) *
+           map.pixel_stride;
     const Span<A> rows = table.rows[row];
     const Span<A> across = {table.across.first, table.across.end - table.across.first, nullptr};
     const std::span<const Span<A>> bins(table.columns, bins_across_);
     if (rows.IsLong() || (across.IsLong() && std::ranges::any_of(bins, &Span<A>::IsLong))) {
       for (int64_t bin = 0; bin < bins_across_; ++bin) {
-        PoolLargeBin(map, rows, bins[bin], out + bin * map.pixel_stride);
+        PoolLargeBin(map, rows, bins[bin], out + bin * bin_stride);
       }
       return;
     }
@@ -93,10 +101,9 @@ class RowPooler {
       SumRows(map.Corner(rows, across) + x * map.pixel_stride, map.row_stride, rows,
               across.count / stretches * channels, line + x * channels);
     }
-    for (const Span<A> columns : bins) {
-      SumAlong(line + (columns.first - across.first) * channels, columns, channels, out,
-               map.pixel_stride);
-      out += map.pixel_stride;
+    for (int64_t bin = 0; bin < bins_across_; ++bin) {
+      SumAlong(line + (bins[bin].first - across.first) * channels, bins[bin], channels,
+               out + bin * bin_stride, bin_stride);
     }
   }
 
@@ -122,7 +129,7 @@ class RowPooler {
     ForChannelBlocks<A>(0, channels, sum);
   }
 
-  const int64_t bins_across_;
+  const int64_t bins_down_, bins_across_;
   const bool stream_;
   WorkerScratch<A> lines_;
 };
@@ -130,15 +137,15 @@ class RowPooler {
 void Forward(const Problem& problem, Workers& workers) {
   WithFloatType(problem.dtype, [&]<typename T>() {
     using A = Wide<T>;
-    Reader<T> reader(problem, false, workers);
+    Reader<T> reader(problem, workers);
     T* const pooled = static_cast<T*>(problem.pooled);
-    const int64_t bins = problem.bins(), across = problem.format.bins_across;
+    const int64_t bins = problem.bins();
     if (problem.channels_first) {
       RowPooler<A> pooler(problem, false, workers);
       reader.ChannelsFirst(
           [&](const Map<A>& map, const BoxTable<A>& table, int64_t part, A* room, int worker) {
             for (int64_t row = 0; row < problem.format.bins_down; ++row) {
-              pooler.Pool(map, table, row, room + row * across * map.pixel_stride, worker);
+              pooler.Pool(map, table, row, room, worker);
             }
             T* out = pooled + table.offsets[kPooled] + part * reader.part_channels * bins;
             Transpose(room, map.pixel_stride, out, bins, bins, map.channels);
@@ -152,7 +159,7 @@ void Forward(const Problem& problem, Workers& workers) {
       reader.ChannelsLast(
           [&](const Map<T>& map, const BoxTable<A>& table, int64_t row, int64_t part, int worker) {
             T* out = pooled + table.offsets[kPooled] + part * reader.part_channels;
-            pooler.Pool(map, table, row, out + row * across * map.pixel_stride, worker);
+            pooler.Pool(map, table, row, out, worker);
           });
     }
     for (const BoxTable<A>& table : reader.tables.all()) {
@@ -165,7 +172,8 @@ void Forward(const Problem& problem, Workers& workers) {
   });
 }
 
-const BothForms<Workers, Pass::kForward, Forward> forward("prroi_forward", "prroi_pyramid_forward");
+const AllForms<Workers, Pass::kForward, Forward> forward("prroi_forward", "prroi_pyramid_forward",
+                                                         "roi_align_forward");
 
 }  // namespace
 }  // namespace jax_ops::prroi

@@ -1,5 +1,5 @@
-// How the forward pass and the boxes' gradient reach the feature map. Both vectorise over channels,
-// so a channels-first map is transposed a slab at a time.
+// How the forward pass reaches the feature map. It vectorises over channels, so a channels-first
+// map is transposed a slab at a time.
 #pragma once
 
 #include <array>
@@ -29,8 +29,8 @@ class Reader {
  public:
   using A = Wide<T>;
 
-  Reader(const Problem& problem, bool with_slopes, Workers& workers)
-      : tables(problem, with_slopes, workers),
+  Reader(const Problem& problem, Workers& workers)
+      : tables(problem, /*with_slopes=*/false, workers),
         part_channels(problem.channels_first || tables.all().size() * problem.format.bins_down < 16
                           ? std::min<int64_t>(64, RoundUp(problem.channels, kLanes<A>))
                           : problem.channels),

@@ -1,4 +1,4 @@
-// What the three CPU kernels share: each box's weights, clipped to the map, and the boxes of each
+// What the CPU kernels share: each box's weights, clipped to the map, and the boxes of each
 // image. Boxes and images are numbered through all members of the batch.
 #pragma once
 
@@ -52,8 +52,13 @@ class Tables {
         const BoxTable<A>& table = boxes_[index];
         if (table.box.kind != Box::kRegular) continue;
         Weight<A>* next = weights_.data() + weight_starts[index];
-        Weigh(table.box.y, {table.rows, size_t(problem.format.bins_down)}, with_slopes, next);
-        Weigh(table.box.x, {table.columns, size_t(problem.format.bins_across)}, with_slopes, next);
+        const auto weigh = [&](Edges edges, Span<A>* spans, int64_t bins, int64_t size) {
+          problem.WithSide(edges, bins, size, [&](const auto side) {
+            Weigh(side, {spans, size_t(bins)}, with_slopes, next);
+          });
+        };
+        weigh(table.box.y, table.rows, problem.format.bins_down, problem.height);
+        weigh(table.box.x, table.columns, problem.format.bins_across, problem.width);
       }
     });
     SortByImage(problem.members.size() * problem.format.images);
@@ -87,9 +92,9 @@ class Tables {
       table.offsets.of[kX] += table.box.image * problem.image_size();
       table.rows = &spans_[index * (format.bins_down + format.bins_across)];
       table.columns = table.rows + format.bins_down;
-      const int64_t down =
-          Cut(table.box.y, problem.height, {table.rows, size_t(format.bins_down)}, table.down);
-      const int64_t across = Cut(table.box.x, problem.width,
+      const int64_t down = Cut(problem, table.box.y, problem.height,
+                               {table.rows, size_t(format.bins_down)}, table.down);
+      const int64_t across = Cut(problem, table.box.x, problem.width,
                                  {table.columns, size_t(format.bins_across)}, table.across);
       starts[index + 1] += down + across;
       visits_ += double(down) * across + problem.bins();
@@ -98,19 +103,22 @@ class Tables {
   }
 
   // Returns the spans' total length.
-  static int64_t Cut(const Side& side, int64_t size, std::span<Span<A>> spans, PixelRange& whole) {
+  static int64_t Cut(const Problem& problem, Edges edges, int64_t size, std::span<Span<A>> spans,
+                     PixelRange& whole) {
     int64_t total = 0;
     whole = {size, 0};
-    for (size_t bin = 0; bin < spans.size(); ++bin) {
-      const PixelRange pixels = side.Pixels(bin, size);
-      spans[bin] = {pixels.first, pixels.end - pixels.first, nullptr};
-      total += spans[bin].count;
-      whole = {std::min(whole.first, pixels.first), std::max(whole.end, pixels.end)};
-    }
+    problem.WithSide(edges, spans.size(), size, [&](const auto side) {
+      for (size_t bin = 0; bin < spans.size(); ++bin) {
+        const PixelRange pixels = side.Pixels(bin);
+        spans[bin] = {pixels.first, pixels.end - pixels.first, nullptr};
+        total += spans[bin].count;
+        whole = {std::min(whole.first, pixels.first), std::max(whole.end, pixels.end)};
+      }
+    });
     return total;
   }
 
-  static void Weigh(const Side side, std::span<Span<A>> spans, bool with_slopes, Weight<A>*& next) {
+  static void Weigh(const auto side, std::span<Span<A>> spans, bool with_slopes, Weight<A>*& next) {
     for (size_t bin = 0; bin < spans.size(); ++bin) {
       spans[bin].weights = next;
       const PixelRange pixels = {spans[bin].first, spans[bin].end()};

@@ -1,6 +1,6 @@
-// PrRoI pooling on CUDA. A thread takes a packet of channels. Every kernel gathers, so none needs
-// atomics.
-#include "prroi/cuda_tables.cuh"
+// PrRoI pooling and RoIAlign on CUDA. A thread takes a packet of channels. Every kernel gathers, so
+// none needs atomics.
+#include "prroi/cuda_bands.cuh"
 
 namespace jax_ops::prroi {
 namespace {
@@ -82,6 +82,13 @@ struct Bin {
   }
 };
 
+JAX_OPS_DEVICE int64_t ResultBin(const Problem& p, const Extent& extent, int32_t row,
+                                 int32_t column) {
+  const int32_t down = p.format.bins_down, across = p.format.bins_across;
+  return int64_t{extent.mirrored_down ? down - 1 - row : row} * across +
+         (extent.mirrored_across ? across - 1 - column : column);
+}
+
 // A team takes a row of bins. Calls visit(kind, make_bin, pooled, bin) for the thread's share of
 // each, and then, with the whole block, finish(task).
 template <typename T, bool kPacked, typename Visit, typename Finish>
@@ -115,9 +122,9 @@ JAX_OPS_DEVICE void ForRowsOfBins(const Problem& p, const Tables<Wide<T>>& table
                                  own.down,
                                  own.AcrossIn(column)};
         };
-        visit(extent.kind, make_bin,
+        visit(Box::Kind(extent.kind), make_bin,
               Channels<T, kPacked>(p, p.pooled, pooled_offset, p.bins(), packet),
-              row * across + column);
+              ResultBin(p, extent, row, column));
       }
     }
     SyncBlock();
@@ -211,31 +218,33 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       for (int edge = 0; edge < 4; ++edge) sums[edge] += partials[4 * row + edge];
     }
     const int64_t row = p.members[box / p.boxes][kBoxGradient] + box % p.boxes * p.format.columns;
-    p.WriteBoxGradient(row, tables.extents[box].kind, sums);
+    p.WriteBoxGradient(row, Box::Kind(tables.extents[box].kind), sums);
   }
 }
 
-// A warp covers `packet_lanes` packets of channels in adjacent pixels.
+// A warp covers `packet_lanes` packets of channels in adjacent pixels of one band.
 struct SpreadPlan {
   int packet_lanes;
-  int64_t packet_tiles, pixel_tiles, tasks;
+  int64_t packet_tiles, band_tiles, tasks;
 };
 
-// The warp tests 32 boxes at a time against its pixels, and visits those that touch, in order.
+// The warp tests its band's boxes 32 at a time, and visits those that touch its pixels, in order.
 template <typename T, bool kPacked>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    Spread(const __grid_constant__ Problem p, const __grid_constant__ Tables<Wide<T>> tables,
-           SpreadPlan plan) {
+    Spread(const __grid_constant__ Problem p, const __grid_constant__ TablesOf<Wide<T>> tables,
+           Bands bands, SpreadPlan plan) {
   using Array = Channels<T, kPacked>;
   const int pixel_lanes = kWarp / plan.packet_lanes;
-  const int64_t pixels = p.height * p.width;
+  const int64_t pixels = p.height * p.width, band_pixels = bands.rows * p.width;
   for (int64_t task = GridThread() / kWarp; task < plan.tasks; task += GridThreads() / kWarp) {
     const int64_t packet =
         task % plan.packet_tiles * plan.packet_lanes + Lane() % plan.packet_lanes;
-    const int64_t tile = task / plan.packet_tiles, image = tile / plan.pixel_tiles;
-    const int64_t first = tile % plan.pixel_tiles * pixel_lanes;
-    const int64_t last = Least(first + pixel_lanes, pixels) - 1;
-    const int64_t pixel = first + Lane() / plan.packet_lanes, member = image / p.format.images;
+    const int64_t tile = task / plan.packet_tiles, band = tile / plan.band_tiles % bands.count;
+    const int64_t image = tile / plan.band_tiles / bands.count, member = image / p.format.images;
+    const int64_t first = band * band_pixels + tile % plan.band_tiles * pixel_lanes;
+    const int64_t last = Least(Least(first + pixel_lanes, (band + 1) * band_pixels), pixels) - 1;
+    if (last < first) continue;
+    const int64_t pixel = first + Lane() / plan.packet_lanes;
     const bool active = pixel <= last && packet * kPacket<T> < p.channels;
     const int32_t y = pixel / p.width, x = pixel % p.width, own_image = image % p.format.images;
     const Range rows = {int32_t(first / p.width), int32_t(last / p.width + 1)};
@@ -244,53 +253,64 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
                               : Range{int32_t(first % p.width), int32_t(last % p.width + 1)};
     const int64_t pooled = p.members[member][kPooled];
     const Extent* extents = tables.extents + member * p.boxes;
+    const int32_t* list = bands.List(p, member, band);
 
     typename Array::Values total = {};
-    for (int64_t base = 0; base < p.boxes; base += kWarp) {
-      const Extent* mine = extents + base + Lane();
-      const bool touches = base + Lane() < p.boxes && mine->image == own_image &&
-                           mine->down.Meets(rows) && mine->across.Meets(columns);
+    for (int32_t base = FindImage(p, extents, list, own_image);; base += kWarp) {
+      const int32_t image_here = ImageAt(p, extents, list, base + Lane());
+      const Extent* mine = extents + (image_here == own_image ? list[base + Lane()] : 0);
+      const bool touches =
+          image_here == own_image && mine->down.Meets(rows) && mine->across.Meets(columns);
       for (uint32_t hits = Ballot(touches); hits && active; hits &= hits - 1) {
-        const int64_t index = base + LowestBit(hits), box = member * p.boxes + index;
-        if (!extents[index].down.Meets({y, y + 1}) || !extents[index].across.Meets({x, x + 1})) {
-          continue;
-        }
+        const int64_t index = list[base + LowestBit(hits)], box = member * p.boxes + index;
+        const Extent extent = extents[index];
+        if (!extent.down.Meets({y, y + 1}) || !extent.across.Meets({x, x + 1})) continue;
         const Array dy(p, p.pooled, pooled + index * p.bins() * p.channels, p.bins(), packet);
         const Range down = tables.down.Bins(box, y), across = tables.across.Bins(box, x);
+        const int32_t step = extent.mirrored_across ? -1 : 1;
         for (int32_t row = down.first; row < down.end; ++row) {
-          const Wide<T> weight = tables.down.Weights(box, row)[y].value;
-          for (int32_t column = across.first; column < across.end; ++column) {
-            AddScaled(total, weight * tables.across.Weights(box, column)[x].value,
-                      dy.Load(row * p.format.bins_across + column));
+          const Wide<T> weight = tables.down.Weights(box, row)[y];
+          int64_t bin = ResultBin(p, extent, row, across.first);
+          for (int32_t column = across.first; column < across.end; ++column, bin += step) {
+            AddScaled(total, weight * tables.across.Weights(box, column)[x], dy.Load(bin));
           }
         }
       }
+      if (Ballot(image_here > own_image)) break;
     }
     // A result is dense, so images follow each other through all members.
     if (active) Array(p, p.x, image * p.image_size(), pixels, packet).Store(pixel, total);
   }
 }
 
+template <typename T, bool kPacked>
+void LaunchSpread(const Problem& p, Stream& stream) {
+  const auto [tables, bands] = MakeTablesAndBands<Wide<T>>(p, stream);
+  const int64_t packets = CeilDiv(p.channels, kPacket<T>);
+  SpreadPlan plan;
+  plan.packet_lanes = p.channels_first ? 1 : PowerOfTwo(packets, kWarp);
+  plan.packet_tiles = CeilDiv(packets, plan.packet_lanes);
+  plan.band_tiles =
+      CeilDiv(Least<int64_t>(bands.rows, p.height) * p.width, kWarp / plan.packet_lanes);
+  plan.tasks =
+      p.members.size() * p.format.images * bands.count * plan.band_tiles * plan.packet_tiles;
+  Launch<Spread<T, kPacked>>(stream, GridFor(plan.tasks * kWarp), p, tables, bands, plan);
+}
+
 template <typename T, bool kPacked, Pass kPass>
 void LaunchPass(const Problem& p, Stream& stream) {
   using A = Wide<T>;
-  const Tables<A> tables = MakeTables<A>(p, kPass == Pass::kBackward, stream);
+  if (kPass == Pass::kBackward) return LaunchSpread<T, kPacked>(p, stream);
+  const Tables<A> tables = MakeTables<Weight<A>>(p, stream);
   const int64_t packets = CeilDiv(p.channels, kPacket<T>), rows = tables.boxes * tables.down.bins;
   const int team = PowerOfTwo(CeilDiv(packets * tables.across.bins, 2), kThreads);
   const Grid by_rows = {CeilDiv(rows * team, kThreads), kThreads, kRowTablesBytes<A>};
   if constexpr (kPass == Pass::kForward) {
     Launch<Pool<T, kPacked>>(stream, by_rows, p, tables, team);
-  } else if constexpr (kPass == Pass::kBoxBackward) {
+  } else {
     A* partials = stream.Scratch<A>(4 * rows);
     Launch<DifferentiateRows<T, kPacked>>(stream, by_rows, p, tables, team, partials);
     Launch<AddRows<A>>(stream, GridFor(tables.boxes), p, tables, partials);
-  } else {
-    SpreadPlan plan;
-    plan.packet_lanes = p.channels_first ? 1 : PowerOfTwo(packets, kWarp);
-    plan.packet_tiles = CeilDiv(packets, plan.packet_lanes);
-    plan.pixel_tiles = CeilDiv(p.height * p.width, kWarp / plan.packet_lanes);
-    plan.tasks = p.members.size() * p.format.images * plan.pixel_tiles * plan.packet_tiles;
-    Launch<Spread<T, kPacked>>(stream, GridFor(plan.tasks * kWarp), p, tables, plan);
   }
 }
 
@@ -304,10 +324,13 @@ void Run(const Problem& p, Stream& stream) {
 }
 
 template <Pass kPass>
-using Kernels = BothForms<Stream, kPass, Run<kPass>>;
-const Kernels<Pass::kForward> forward("prroi_forward", "prroi_pyramid_forward");
-const Kernels<Pass::kBackward> backward("prroi_backward", "prroi_pyramid_backward");
-const Kernels<Pass::kBoxBackward> box_backward("prroi_box_backward", "prroi_pyramid_box_backward");
+using Kernels = AllForms<Stream, kPass, Run<kPass>>;
+const Kernels<Pass::kForward> forward("prroi_forward", "prroi_pyramid_forward",
+                                      "roi_align_forward");
+const Kernels<Pass::kBackward> backward("prroi_backward", "prroi_pyramid_backward",
+                                        "roi_align_backward");
+const Kernels<Pass::kBoxBackward> box_backward("prroi_box_backward", "prroi_pyramid_box_backward",
+                                               "roi_align_box_backward");
 
 }  // namespace
 }  // namespace jax_ops::prroi

@@ -12,22 +12,23 @@ struct alignas(8) Range {
 };
 
 struct Extent {
-  Box::Kind kind;
+  int8_t kind;  // A Box::Kind.
+  bool mirrored_down, mirrored_across;
   int32_t image;  // -1 unless the box is regular.
   Range down, across;
 };
 
-// One axis of every box.
-template <typename A>
+// One axis of every box. `W` is a Weight, or for the map's gradient only its value.
+template <typename W>
 struct SideTables {
   int32_t bins, size;
   Range* pixels_of_bin;
-  Range* bins_of_pixel;  // Only for the pixels that the box touches, and only if not null.
-  Weight<A>* weights;
+  Range* bins_of_pixel;  // Only for the map's gradient, and the pixels that the box touches.
+  W* weights;
 
   // Neighbouring bins share at most two pixels, so each bin's weights, by pixel, can start two on.
   JAX_OPS_SHARED int64_t WeightsInBox() const { return size + int64_t{2} * bins; }
-  JAX_OPS_DEVICE Weight<A>* Weights(int64_t box, int32_t bin) const {
+  JAX_OPS_DEVICE W* Weights(int64_t box, int32_t bin) const {
     return weights + box * WeightsInBox() + int64_t{2} * bin;
   }
   JAX_OPS_DEVICE Range& Pixels(int64_t box, int32_t bin) const {
@@ -39,12 +40,15 @@ struct SideTables {
 };
 
 // Boxes are numbered through all members of the batch.
-template <typename A>
-struct Tables {
+template <typename W>
+struct TablesOf {
   int64_t boxes;
   Extent* extents;
-  SideTables<A> down, across;
+  SideTables<W> down, across;
 };
+
+template <typename A>
+using Tables = TablesOf<Weight<A>>;
 
 // What one row of bins needs of the tables.
 template <typename A>
@@ -88,20 +92,25 @@ JAX_OPS_DEVICE RowTables<A> StageRow(const Tables<A>& tables, int64_t box, int32
 }
 
 // The whole warp calls this. Returns all the pixels that the box touches.
-template <typename A>
-JAX_OPS_DEVICE Range FillSide(const Side& side, const SideTables<A>& tables, int64_t box) {
+template <typename W, typename Side>
+JAX_OPS_DEVICE Range FillSide(const Side& side, const SideTables<W>& tables, int64_t box) {
   constexpr int kTeam = 4;  // Lanes for a bin, which seldom has many more pixels.
   for (int32_t bin = Lane() / kTeam; bin < tables.bins; bin += kWarp / kTeam) {
-    const PixelRange pixels = side.Pixels(bin, tables.size);
+    const PixelRange pixels = side.Pixels(bin);
     if (Lane() % kTeam == 0) tables.Pixels(box, bin) = {int32_t(pixels.first), int32_t(pixels.end)};
     for (int64_t pixel = pixels.first + Lane() % kTeam; pixel < pixels.end; pixel += kTeam) {
       const Weight<double> weight = side.At(bin, pixel);
-      tables.Weights(box, bin)[pixel] = {A(weight.value), A(weight.by_low), A(weight.by_high)};
+      W& own = tables.Weights(box, bin)[pixel];
+      if constexpr (std::is_floating_point_v<W>) {
+        own = weight.value;
+      } else {
+        own.value = weight.value, own.by_low = weight.by_low, own.by_high = weight.by_high;
+      }
     }
   }
   SyncWarp();
   const Range whole = {tables.Pixels(box, 0).first, tables.Pixels(box, tables.bins - 1).end};
-  if (!tables.bins_of_pixel) return whole;
+  if (!std::is_floating_point_v<W>) return whole;
   for (int32_t pixel = whole.first + Lane(); pixel < whole.end; pixel += kWarp) {
     Range bins = {0, 0};
     for (int32_t bin = 0; bin < tables.bins; ++bin) {
@@ -118,40 +127,43 @@ JAX_OPS_DEVICE Box ReadBox(const Problem& p, int64_t box) {
 }
 
 // A warp fills one side of one box.
-template <typename A>
+template <typename W>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    FillTables(const __grid_constant__ Problem p, const __grid_constant__ Tables<A> tables) {
+    FillTables(const __grid_constant__ Problem p, const __grid_constant__ TablesOf<W> tables) {
   for (int64_t task = GridThread() / kWarp; task < 2 * tables.boxes;
        task += GridThreads() / kWarp) {
     const Box box = ReadBox(p, task / 2);
     const bool regular = box.kind == Box::kRegular, down = task % 2;
-    const Side side = down ? box.y : box.x;
-    const Range whole =
-        regular ? FillSide(side, down ? tables.down : tables.across, task / 2) : Range{0, 0};
+    const Edges edges = down ? box.y : box.x;
+    const SideTables<W>& own = down ? tables.down : tables.across;
+    const auto fill = [&](const auto& side) { return FillSide(side, own, task / 2); };
+    const Range whole = regular ? p.WithSide(edges, own.bins, own.size, fill) : Range{0, 0};
     if (Lane() > 0) continue;
     Extent& extent = tables.extents[task / 2];
     (down ? extent.down : extent.across) = whole;
+    (down ? extent.mirrored_down : extent.mirrored_across) = edges.mirrored;
     if (down) extent.kind = box.kind, extent.image = regular ? int32_t(box.image) : -1;
   }
 }
 
-template <typename A>
-Tables<A> MakeTables(const Problem& p, bool with_bins_of_pixel, Stream& stream) {
+// So many `spare` values of W follow the weights down the map.
+template <typename W>
+TablesOf<W> MakeTables(const Problem& p, Stream& stream, int64_t spare = 0) {
   const BoxFormat& format = p.format;
-  const int64_t longest = std::max(
-      {format.images, p.height, p.width, format.bins_down, format.bins_across, p.channels});
+  const int64_t longest = std::max({format.images, p.height, p.width, format.bins_down,
+                                    format.bins_across, p.channels, p.boxes});
   Require(longest < 1 << 30, "on CUDA, every axis must be shorter than 2^30");
   const int64_t boxes = p.members.size() * p.boxes;
-  const auto side = [&](int64_t bins, int64_t size) {
-    SideTables<A> tables = {int32_t(bins), int32_t(size), nullptr, nullptr, nullptr};
+  const auto side = [&](int64_t bins, int64_t size, int64_t extra) {
+    SideTables<W> tables = {int32_t(bins), int32_t(size), nullptr, nullptr, nullptr};
     tables.pixels_of_bin = stream.Scratch<Range>(boxes * bins);
-    if (with_bins_of_pixel) tables.bins_of_pixel = stream.Scratch<Range>(boxes * size);
-    tables.weights = stream.Scratch<Weight<A>>(boxes * tables.WeightsInBox());
+    if (std::is_floating_point_v<W>) tables.bins_of_pixel = stream.Scratch<Range>(boxes * size);
+    tables.weights = stream.Scratch<W>(boxes * tables.WeightsInBox() + extra);
     return tables;
   };
-  const Tables<A> tables = {boxes, stream.Scratch<Extent>(boxes), side(format.bins_down, p.height),
-                            side(format.bins_across, p.width)};
-  Launch<FillTables<A>>(stream, GridFor(2 * boxes * kWarp), p, tables);
+  const TablesOf<W> tables = {boxes, stream.Scratch<Extent>(boxes),
+                              side(format.bins_down, p.height, spare), side(format.bins_across, p.width, 0)};
+  Launch<FillTables<W>>(stream, GridFor(2 * boxes * kWarp), p, tables);
   return tables;
 }
 

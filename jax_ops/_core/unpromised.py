@@ -20,6 +20,7 @@ try:
     from jax.extend.mlir import ir as _ir
     from jax.extend.mlir.dialects import stablehlo as _stablehlo
     from jax.interpreters import ad, batching, mlir
+    from jax.interpreters.partial_eval import dce_rules
     from jaxlib import xla_client
     from jaxlib._jax import register_custom_call_target
 except ImportError as error:
@@ -35,6 +36,7 @@ __all__ = [
     "Tracer",
     "ad",
     "batching",
+    "dce_rules",
     "ir",
     "jaxprs_in_params",
     "mlir",

@@ -9,7 +9,7 @@ from jax_ops.nnx._layers.dropout import Dropout
 from jax_ops.nnx._layers.group_norm import GroupNormSiLU
 from jax_ops.nnx._layers.lsq import LSQ
 from jax_ops.nnx._layers.octree import OctreeBatchNorm, OctreeConv, OctreeDeconv, OctreeGroupNorm
-from jax_ops.nnx._layers.prroi import PrRoIPool, PrRoIPyramid
+from jax_ops.nnx._layers.prroi import PrRoIPool, PrRoIPyramid, RoIAlign, RoIAlignPyramid
 from jax_ops.nnx._layers.quantized import QuantConv, QuantLinear
 from jax_ops.nnx._layers.resblock import ResBlock
 from jax_ops.nnx._layers.voxels import SparseConv3d, SparseInverseConv3d, SubMConv3d
@@ -66,6 +66,8 @@ __all__ = [
     "QuantLinear",
     "QuantizationReport",
     "ResBlock",
+    "RoIAlign",
+    "RoIAlignPyramid",
     "SparseConv3d",
     "SparseInverseConv3d",
     "SubMConv3d",

@@ -1,6 +1,5 @@
 """Plans the capacities of a model's strided layers on voxel grids."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ from flax import nnx
 
 from jax_ops._core.checks import Checks
 from jax_ops.nnx._layers.voxels import SparseConv3d
-from jax_ops.voxels import _strides
+from jax_ops.voxels import _capacity
+from jax_ops.voxels._geometry import MOST_ROWS
 
 
 def plan_capacity(
@@ -38,20 +38,15 @@ def plan_capacity(
         Checks("plan_capacity").refuse("model", expected, type(model).__name__, TypeError)
     # In a copy, each layer's capacity is a number that tells its calls from the others'.
     copy = nnx.clone(model)
-    marks = {path: _strides.MOST_ROWS - number for number, path in enumerate(_strided_layers(copy))}
+    marks = {path: MOST_ROWS - number for number, path in enumerate(_strided_layers(copy))}
     for path, layer in _strided_layers(copy).items():
         layer.capacity = marks[path]
 
-    def call(sample: Sequence[Any], own: Any) -> None:
-        own(*sample)
-
-    found = _strides.needs_of(
-        lambda sample: nnx.eval_shape(functools.partial(call, sample), copy), samples
-    )
+    found = _capacity.needs_of(lambda *sample: nnx.clone(copy)(*sample), samples, marks.values())
     capacities = {}
     for path, mark in marks.items():
         if rows := [need.rows for needs in found for need in needs if need.capacity == mark]:
-            capacities[path] = _strides.with_headroom(max(rows), headroom)
+            capacities[path] = _capacity.with_headroom(max(rows), headroom)
     for path, layer in _strided_layers(model).items():
         layer.capacity = capacities.get(path, layer.capacity)
     return capacities

@@ -11,6 +11,7 @@ Triple = tuple[int, ...]
 
 # With these, no coordinate on the way leaves int32, and a cell's number fits int64.
 LONGEST_SIDE, LONGEST_REACH, MOST_CELLS = 2**30, 2**28, 2**62
+MOST_ROWS = 2**31 - 1
 
 
 class Window(NamedTuple):

@@ -1,5 +1,6 @@
 """The occupied cells of a batch of voxel grids."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax_ops.voxels import _kernels
 from jax_ops.voxels._geometry import LONGEST_SIDE, MOST_CELLS, Geometry, Sizes, Triple, Window
 
 
+@dataclasses.dataclass(init=False, eq=False, repr=False)
 class Grid:
     """Which cells have a row of features. It is a pytree, whose only array is `indices`.
 
@@ -85,7 +87,7 @@ class Grid:
             "auto", Geometry(window, self.batch_size, self.shape, self.shape)
         )
         firsts, is_real = _kernels.neighbors(rows, rows, options=options)[:, 0], rows[:, 0] != -1
-        has_wrapped = (rows.astype(indices.dtype) != indices).any(1)
+        has_wrapped = ((rows.astype(indices.dtype) != indices) | ((rows < 0) != (indices < 0))).any(1)
         faults = {
             f"Grid: indices must {self._expected}": (is_real & (firsts < 0)) | has_wrapped,
             "Grid: indices must name each voxel once": is_real

@@ -10,7 +10,7 @@ from jax_ops._core.checks import ArrayOrList, Checks
 from jax_ops._core.ffi.backends import host
 from jax_ops._core.refusal import is_known
 from jax_ops.voxels._grid import Grid, check_volume, unchecked
-from jax_ops.voxels._strides import MOST_ROWS
+from jax_ops.voxels._geometry import MOST_ROWS
 
 _check = Checks("voxelize")
 

@@ -1,33 +1,18 @@
-"""The grid that a strided convolution gives, and how many rows it needs."""
+"""The grid that a strided convolution gives."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_ops._core.checks import Checks, Implementation
 from jax_ops._core.refusal import is_known, refuse_if
-from jax_ops.voxels import _kernels
-from jax_ops.voxels._geometry import Geometry, Sizes, Window
+from jax_ops.voxels import _capacity, _kernels
+from jax_ops.voxels._geometry import MOST_ROWS, Geometry, Sizes, Window
 from jax_ops.voxels._grid import Grid, check_volume, parse_grid, unchecked
 
 Overflow = Literal["error", "drop"]
-MOST_ROWS = 2**31 - 1
-
-
-class Need(NamedTuple):
-    """What one call of `downsample` was given, and how many rows it made."""
-
-    capacity: int | None
-    rows: int
-
-
-_needs = contextvars.ContextVar[list[Need] | None]("needs", default=None)
 
 
 def downsample(
@@ -89,11 +74,15 @@ def coarsen(
     geometry = Geometry(window, grid.batch_size, grid.shape, shape)
     options = functools.partial(_kernels.Options, check.implementation(implementation), geometry)
     capacity = None if capacity is None else check.integer("capacity", capacity, 0, MOST_ROWS)
-    if capacity is None or _needs.get() is not None:
-        indices = _all_rows(check, grid, options, capacity)
-        return unchecked(indices, shape, grid.batch_size), jnp.int32(0)
+    need = _capacity.need_in_place_of(capacity, len(grid.indices))
+    if need:
+        capacity = need.trial
+    elif capacity is None:
+        capacity = _count_now(check, grid, options(capacity=0))
     indices, count = _kernels.downsample(grid.indices, options=options(capacity=capacity))
-    if overflow == "error":
+    if need:
+        jax.debug.callback(need.note, count)
+    elif overflow == "error":
         voxels = f"its {int(count)} voxels" if is_known(count) else "its voxels"
         message = (
             f"{check.op}: the grid of shape {shape} has more than capacity={capacity} rows. "
@@ -103,80 +92,10 @@ def coarsen(
     return unchecked(indices, shape, grid.batch_size), jnp.maximum(count - capacity, 0)
 
 
-def _all_rows(check: Checks, grid: Grid, options: Any, capacity: int | None) -> jax.Array:
-    needs = _needs.get()
-    if not is_known(grid.indices) and needs is not None:
-        raise ValueError("plan_capacity: the function must not put its grids through jit or remat")
+def _count_now(check: Checks, grid: Grid, options: _kernels.Options) -> int:
     if not is_known(grid.indices):
         expected = "be given under jit or vmap, where shapes are fixed (`plan_capacity` finds it)"
         check.refuse("capacity", expected, None)
-
-    def run_now(rows: int) -> Any:
-        """A compiled function gives real arrays even while a caller is being traced."""
-        lowered = _kernels.downsample.lower(grid.indices, options=options(capacity=rows))  # type: ignore[attr-defined]
-        return lowered.compile()(grid.indices)
-
-    count = int(run_now(0)[1])  # The first call only counts.
-    indices, _ = run_now(count)
-    if needs is not None:
-        needs.append(Need(capacity, count))
-    return indices
-
-
-@contextlib.contextmanager
-def _noting_needs() -> Iterator[list[Need]]:
-    token = _needs.set(needs := list[Need]())
-    try:
-        yield needs
-    finally:
-        _needs.reset(token)
-
-
-def needs_of(
-    trace: Callable[[Sequence[Any]], Any], samples: Iterable[Sequence[Any]]
-) -> list[list[Need]]:
-    """For each sample, what every `downsample` needs while `trace(sample)` runs."""
-    check, found = Checks("plan_capacity"), []
-    for sample in samples:
-        if not isinstance(sample, tuple | list):
-            check.refuse("samples", "be tuples of arguments", type(sample).__name__, TypeError)
-        with _noting_needs() as needs:
-            trace(sample)
-        found.append(needs)
-    if not found:
-        check.refuse("samples", "have at least one", "none")
-    return found
-
-
-def with_headroom(rows: int, headroom: Any) -> int:
-    check = Checks("plan_capacity")
-    if check.positive("headroom", headroom) < 1:
-        check.refuse("headroom", "be at least 1", headroom)
-    return int(np.ceil(rows * headroom))
-
-
-def plan_capacity(
-    function: Callable[..., Any], samples: Iterable[Sequence[Any]], *, headroom: float = 1.25
-) -> list[int]:
-    """A capacity for each strided layer or `downsample` that a function calls, in that order.
-
-    It computes only the grids, and ignores the capacities that they have now. For an NNX model,
-    `jax_ops.nnx.plan_capacity` also sets them.
-
-    Args:
-        function: Such as a Linen model's `init`, with its key bound.
-        samples: Its arguments for each of some typical batches, as tuples.
-        headroom: Each capacity is the most rows of any sample, times this.
-
-    Examples:
-        >>> grid = jax_ops.voxels.Grid([[0, 1, 1, 1]], 8, 1)
-        >>> halve = lambda grid: jax_ops.voxels.downsample(grid, 3, 2, 1)
-        >>> jax_ops.voxels.plan_capacity(halve, [(grid,)])
-        [10]
-    """
-    found = needs_of(lambda sample: jax.eval_shape(lambda: function(*sample)), samples)
-    if len(counts := set(map(len, found))) > 1:
-        expected = "downsample equally often for every sample"
-        Checks("plan_capacity").refuse("function", expected, f"{sorted(counts)} times")
-    most = (max(need.rows for need in needs) for needs in zip(*found, strict=True))
-    return [with_headroom(rows, headroom) for rows in most]
+    # A compiled function gives real arrays even while a caller is being traced.
+    lowered = _kernels.downsample.lower(grid.indices, options=options)  # type: ignore[attr-defined]
+    return int(lowered.compile()(grid.indices)[1])

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from typing import Any
 
 import jax
 
@@ -12,8 +13,8 @@ from jax_ops.voxels import _kernels
 from jax_ops.voxels._geometry import Geometry, Sizes, Window
 from jax_ops.voxels._grid import Grid, parse_grid
 
-# Each grid's tables onto itself, for calls outside `jit`. Inside, XLA merges equal calls.
-_own_tables = weakref.WeakKeyDictionary[Grid, dict[_kernels.Options, jax.Array]]()
+# Each grid's indices and tables onto itself, for calls outside `jit`. Inside, XLA merges calls.
+_own_tables = weakref.WeakKeyDictionary[Grid, dict[_kernels.Options, tuple[Any, jax.Array]]]()
 
 
 def neighbors(
@@ -87,11 +88,12 @@ def onto_itself(grid: Grid, window: Window, implementation: Implementation) -> j
     options = _kernels.Options(implementation, geometry)
     # A NumPy array may have been changed in place since the last call.
     known = _own_tables.setdefault(grid, {}) if isinstance(grid.indices, jax.Array) else {}
-    if options in known:
-        return known[options]
+    indices, table = known.get(options, (None, None))
+    if indices is grid.indices and table is not None and not table.is_deleted():
+        return table
     table = _kernels.neighbors(grid.indices, grid.indices, options=options)
     if not isinstance(table, Tracer):
-        known[options] = table
+        known[options] = grid.indices, table
     return table
 
 

@@ -102,6 +102,11 @@ LAYERS = [
         lambda x: (BOXES + 0 * x[:, :2, 0, :4].astype("f4"),), has_dtype=False,
     ),
     Layer(
+        "RoIAlign", (2, 0.5), (2, 0.5), {"sampling_ratio": 3, "aligned": True},
+        lambda v, x, boxes: jax_ops.roi_align(x, boxes, 2, 0.5, sampling_ratio=3, aligned=True), {},
+        lambda x: (BOXES + 0 * x[:, :2, 0, :4].astype("f4"),), has_dtype=False,
+    ),
+    Layer(
         "LSQ", (3,), (3,), {"axis": -1},
         lambda v, x: quantized(v, x, -4, 3, axis=-1),
         dict.fromkeys(["log_scale", "initial_scale", "fitted"], (8,)),

@@ -163,6 +163,30 @@ def test_capacities_are_the_most_of_any_sample():
     assert plan_capacity(twice, iter(samples), headroom=2) == [18, 16]
 
 
+def test_planning_sees_through_transformations_and_leaves_no_trace():
+    @jax.jit
+    def halve(stack):
+        return jax.vmap(lambda rows: downsample(Grid(rows + 0, 8, 2), 3, 2, 1, capacity=30)[0])(stack)
+
+    stack = np.int32([ROWS, [[0, 3, 3, 3], [0, 0, 0, 0], [1, 0, 0, 0]]])
+    for _ in range(2):
+        assert plan_capacity(halve, [(stack,)], headroom=1) == [10]
+        assert halve(stack).indices.shape == (2, 30, 4)
+
+
+def test_a_remembered_table_is_neither_stale_nor_donated():
+    grid = Grid(jnp.int32([[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 5]]), 8, 1)
+    neighbors(grid, (1, 1, 3)).delete()
+    assert neighbors(grid, (1, 1, 3))[0].tolist() == [-1, 0, 1]
+    grid.indices = grid.indices[::-1]
+    assert neighbors(grid, (1, 1, 3))[0].tolist() == [-1, 0, -1]
+
+
+def test_an_unsigned_index_does_not_wrap_round_to_padding():
+    with pytest.raises(REFUSED, match="Grid: indices must lie within"):
+        jax.block_until_ready(jax.jit(lambda rows: Grid(rows, 8, 2))(np.int32(ROWS).astype("u4")))
+
+
 @pytest.mark.parametrize("most", [None, 2])
 def test_voxels_have_the_means_of_their_first_points(most, rng):
     clouds = [rng.uniform(-1.2, 1.2, (count, 4)).astype(np.float32) for count in (300, 0, 50)]

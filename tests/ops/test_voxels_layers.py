@@ -152,7 +152,8 @@ def test_capacities_are_planned_for_each_layer_and_nothing_else_changes(rng):
             self.norm = ours.OctreeBatchNorm(3)
 
         def __call__(self, x, grid):
-            return self.last(*self.first(self.norm(x, grid.mask), grid))
+            assert len(voxels.downsample(grid, 2, 2, capacity=33)[0].indices) == 33
+            return nnx.remat(lambda layer, *inputs: layer(*inputs))(self.last, *self.first(self.norm(x, grid.mask), grid))
 
     model, samples, rows = Twice(), [sample(rng, rows) for rows in (9, 20, 7)], []
     for _, grid in samples:
@@ -181,6 +182,7 @@ def test_linens_layers_have_the_same_parameters_and_results(rng):
     variables = {"params": nnx.to_pure_dict(nnx.state(model))}
     shapes = jax.eval_shape(InLinen(capacity).init, key, x, grid)
     assert jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, variables)
+    assert "Total Parameters" in InLinen(capacity).tabulate(key, x, grid)
     assert_close(jax.jit(InLinen(capacity).apply)(variables, x, grid), model(x, grid)[0])
 
 
@@ -201,6 +203,7 @@ def test_bad_input_is_named(rng):
     calls = {
         "SubMConv3d: kernel_size must be odd": lambda: ours.SubMConv3d(3, 3, 2, rngs=rngs),
         "SparseConv3d: stride must": lambda: ours.SparseConv3d(3, 3, 2, 0, rngs=rngs),
+        "SubMConv3d: options must .*got bias": lambda: ours.SubMConv3d(3, 3, 3, bias=0, rngs=rngs),
         "SubMConv3d: x must": lambda: model.same(x[1:], grid),
         "SparseConv3d: capacity must be given": lambda: jax.jit(energy)(model, x, grid),
         "SparseConv3d: the grid of shape": lambda: UNet(capacity=2)(x, grid),
@@ -210,5 +213,5 @@ def test_bad_input_is_named(rng):
         ),
     }
     for message, call in calls.items():
-        with pytest.raises(ValueError, match=f"^{message}"):
+        with pytest.raises((ValueError, TypeError), match=f"^{message}"):
             call()

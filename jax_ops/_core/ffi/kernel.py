@@ -127,6 +127,25 @@ class Kernel:
 
         ad.primitive_transposes[self._primitive] = transposed
 
+    def narrows_to(self, *parts: tuple["Kernel", slice, slice]) -> None:
+        """Each part is a kernel, the operands that it takes, and the results that it gives.
+
+        One takes this kernel's place in a program that uses no other results.
+        """
+
+        def narrowed(is_used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+            operands = range(len(equation.invars))
+            if not any(is_used):
+                return [False] * len(operands), None
+            for kernel, taken, given in parts:
+                if sum(is_used[given]) == sum(is_used):
+                    own = {"invars": equation.invars[taken], "outvars": equation.outvars[given]}
+                    part = equation.replace(primitive=kernel._primitive, **own)
+                    return [place in operands[taken] for place in operands], part
+            return [True] * len(operands), equation
+
+        unpromised.dce_rules[self._primitive] = narrowed
+
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):
             return _bind_jitted(self._primitive, *operands, **params)

@@ -1,4 +1,4 @@
-"""Precise RoI pooling, from one map or from a pyramid."""
+"""Precise RoI pooling and RoIAlign, from one map or from a pyramid."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,10 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
+import jax_ops
 from jax_ops._core.checks import Checks, Implementation
 from jax_ops._flax import prroi
-from jax_ops._ops.prroi.op import Layout, parse_scales
+from jax_ops._ops.prroi.parsing import Layout, parse_scales
 from jax_ops._stored import layers as stored_layers
 
 
@@ -54,7 +55,7 @@ class PrRoIPool(nnx.Module):
         Returns:
             `(*rois.shape[:-1], ph, pw, C)`.
         """
-        return prroi.pool(self, x, rois)
+        return prroi.pool(jax_ops.prroi_pool, self, x, rois)
 
 
 class PrRoIPyramid(nnx.Module):
@@ -106,4 +107,66 @@ class PrRoIPyramid(nnx.Module):
         Returns:
             `(*rois.shape[:-1], ph, pw, C)`.
         """
-        return prroi.pool_pyramid(self, maps, rois, levels)
+        return prroi.pool_pyramid(jax_ops.prroi_pool_pyramid, self, maps, rois, levels=levels)
+
+
+class RoIAlign(nnx.Module):
+    """`jax_ops.roi_align` as a layer.
+
+    Args:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scale: A factor from the boxes' units to pixels.
+        sampling_ratio: The samples along each side of a bin. With 0, they adapt to its size.
+        aligned: Whether to subtract 0.5 from the scaled coordinates.
+        layout: "NHWC" or "NCHW", for the input and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+    """
+
+    def __init__(self, output_size: int | Sequence[int], spatial_scale: float = 1.0, *, sampling_ratio: int = 0, aligned: bool = False, layout: Layout = "NHWC", implementation: Implementation = "auto") -> None:
+        check = Checks("RoIAlign")
+        self.output_size: int | Sequence[int] = check.integers("output_size", output_size, 2, 1)
+        self.spatial_scale = spatial_scale
+        self.sampling_ratio, self.aligned = sampling_ratio, aligned
+        self.layout, self.implementation = layout, implementation
+
+    def __call__(self, x: ArrayLike, rois: ArrayLike) -> jax.Array:
+        """Pools each box.
+
+        Args:
+            x: As for `jax_ops.roi_align`.
+            rois: Likewise.
+        """
+        return prroi.pool(jax_ops.roi_align, self, x, rois, sampling_ratio=self.sampling_ratio)
+
+
+class RoIAlignPyramid(nnx.Module):
+    """`jax_ops.roi_align_pyramid` as a layer.
+
+    Args:
+        output_size: Bins down and across: an int, or `(ph, pw)`.
+        spatial_scales: For each map, a factor from the boxes' units to its pixels.
+        finest_scale: A box with a side below twice this goes to the first map.
+        sampling_ratio: The samples along each side of a bin. With 0, they adapt to its size.
+        aligned: Whether to subtract 0.5 from the scaled coordinates.
+        layout: "NHWC" or "NCHW", for the input and the result.
+        implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
+    """
+
+    def __init__(self, output_size: int | Sequence[int], spatial_scales: Sequence[float], *, finest_scale: float = 56, sampling_ratio: int = 0, aligned: bool = False, layout: Layout = "NHWC", implementation: Implementation = "auto") -> None:
+        check = Checks("RoIAlignPyramid")
+        self.output_size: int | Sequence[int] = check.integers("output_size", output_size, 2, 1)
+        self.spatial_scales: Sequence[float] = parse_scales(check, spatial_scales)
+        self.finest_scale = finest_scale
+        self.sampling_ratio, self.aligned = sampling_ratio, aligned
+        self.layout, self.implementation = layout, implementation
+
+    def __call__(self, maps: Sequence[ArrayLike], rois: ArrayLike, levels: ArrayLike | None = None) -> jax.Array:
+        """Pools each box.
+
+        Args:
+            maps: As for `jax_ops.roi_align_pyramid`.
+            rois: Likewise.
+            levels: Likewise.
+        """
+        own = {"levels": levels, "sampling_ratio": self.sampling_ratio}
+        return prroi.pool_pyramid(jax_ops.roi_align_pyramid, self, maps, rois, **own)

@@ -61,8 +61,12 @@ class VoxelConvolution(nnx.Module):
         rngs: nnx.Rngs,
         kernel_metadata: Metadata = None,
         bias_metadata: Metadata = None,
+        **unknown: Any,
     ) -> None:
         check = Checks(type(self).__name__)
+        if unknown:
+            expected = "be this layer's own (spconv's bias is use_bias, and it needs no indice_key)"
+            check.refuse("options", expected, ", ".join(unknown), TypeError)
         for name, value in sizes.items():
             setattr(self, name, check.integers(name, value, 3, 0))
         self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias

@@ -1,5 +1,6 @@
-"""PrRoI pooling, on one map and on a pyramid, with references in rational numbers."""
+"""PrRoI pooling and RoIAlign, on one map and on a pyramid, with references in rational numbers."""
 
+import dataclasses
 import functools
 import math
 from fractions import Fraction
@@ -7,7 +8,7 @@ from fractions import Fraction
 import jax
 import numpy as np
 
-from jax_ops import prroi_pool, prroi_pool_pyramid
+from jax_ops import prroi_pool, prroi_pool_pyramid, roi_align, roi_align_pyramid
 from tests.support.arrays import f64, normal, wide
 from tests.support.case import Case
 from tests.support.entry import Entry
@@ -15,7 +16,6 @@ from tests.support.kernels import WIDE_LOAD, WIDE_STORE
 from tests.support.sharding import Layout
 from tests.support.stored_inputs import values
 
-KERNELS = "prroi_forward", "prroi_backward", "prroi_box_backward"
 
 
 @functools.cache
@@ -39,7 +39,27 @@ def exact_weights(low, high, bins, size):
     return tables
 
 
-def reference(x, rois, output_size, spatial_scale=1.0, layout="NHWC"):
+def sampled_weights(low, high, bins, size, sampling_ratio, aligned):
+    """The same for RoIAlign, sample by sample, by torchvision's rules."""
+    low, high = (edge - Fraction(aligned, 2) for edge in (low, high))
+    is_widened = not aligned and high - low < 1
+    length = 1 if is_widened else high - low
+    tables, count = np.zeros((3, bins, size)), sampling_ratio or math.ceil(Fraction(length) / bins)
+    for p, sample in np.ndindex(bins, max(count, 0) * (size > 0)):
+        place = (p + Fraction(2 * sample + 1, 2 * count)) / bins
+        t, by_high = low + place * length, 0 if is_widened else place
+        if 0 <= t < size - 1:
+            j, part = divmod(t, 1)
+            tables[0, p, j : j + 2] += float(1 - part), float(part)
+            tables[1:, p, j : j + 2] += np.outer([float(1 - by_high), float(by_high)], [-1, 1])
+        elif -1 <= t <= size:
+            tables[0, p, 0 if t < 0 else -1] += 1
+    return tables / max(count, 1)
+
+
+def reference(x, rois, output_size, spatial_scale=1.0, layout="NHWC", **sampling):
+    """With a `sampling_ratio` and `aligned`, it is RoIAlign's."""
+    weigh = functools.partial(sampled_weights, **sampling) if sampling else exact_weights
     to_last = (lambda a: np.moveaxis(a, -3, -1)) if layout == "NCHW" else (lambda a: a)
     to_layout = (lambda a: np.moveaxis(a, -1, -3)) if layout == "NCHW" else (lambda a: a)
     images = to_last(f64(x))[None] if x.ndim == 3 else to_last(f64(x))
@@ -48,9 +68,9 @@ def reference(x, rois, output_size, spatial_scale=1.0, layout="NHWC"):
         row = f64(rois[place])
         image = int(row[0]) if len(row) == 5 else place[0] * (rois.ndim == 3)
         x1, y1, x2, y2 = (Fraction(value) * Fraction(spatial_scale) for value in row[-4:])
-        if image >= 0 and x2 > x1 and y2 > y1:
-            down = exact_weights(y1, y2, output_size[0], images.shape[1])
-            boxes[place] = image, down, exact_weights(x1, x2, output_size[1], images.shape[2])
+        if image >= 0 and (sampling or (x2 > x1 and y2 > y1)):
+            down = weigh(y1, y2, output_size[0], images.shape[1])
+            boxes[place] = image, down, weigh(x1, x2, output_size[1], images.shape[2])
 
     def pool(image, down, across):
         return np.einsum("ph,hwc,qw->pqc", down, images[image], across, optimize=True)
@@ -71,7 +91,41 @@ def reference(x, rois, output_size, spatial_scale=1.0, layout="NHWC"):
     return to_layout(y), vjp
 
 
-def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout="NHWC"):
+def kernels_of(prefix, maps, layout):
+    """The fields of a case that name its kernels, and the sizes that no other buffer fixes."""
+    plane = (-3, -2) if layout == "NHWC" else (-2, -1)
+    # Each kernel's buffers: the maps or their gradients, the boxes or theirs, and the bins.
+    kinds = {"forward": "x" * maps + "ry", "backward": "ry" + "x" * maps}
+    kinds["box_backward"] = "x" * maps + "ryr"
+    free = {
+        f"{prefix}_{name}": {(n, axis) for n, kind in enumerate(own) if kind != "r" for axis in plane}
+        for name, own in kinds.items()
+    }
+    kernels, both = tuple(free), f"{prefix}_both_backward"
+    free[both] = {(maps + 1, axis) for axis in plane}
+    if maps == 1:  # The number of images.
+        for kernel, own in zip(kernels, kinds.values(), strict=True):
+            free[kernel].add((own.index("x"), -4))
+    if prefix == "prroi":  # Four columns of boxes in place of five.
+        free[kernels[0]].add((1, -1))
+        free[kernels[1]].add((0, -1))
+    return {"kernels": kernels, "fused_kernels": (kernels[0], both), "free_axes": free}
+
+
+def with_one_gradient(case, index):
+    """Of the maps, or of the last argument, which is the boxes. The CPU has a kernel for each."""
+    own = np.s_[:-1] if index == 0 else np.s_[-1:]
+
+    def exact(*arrays):
+        y, vjp = case.reference(*arrays)
+        return y, lambda dy: vjp(dy)[own]
+
+    kernels = case.kernels[0], case.kernels[1 + index]
+    changes = {"reference": exact, "differentiable": case.differentiable[own]}
+    return dataclasses.replace(case, **changes, kernels=kernels, fused_kernels=())
+
+
+def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout="NHWC", **sampling):
     """`shape` is (N, H, W, C), whatever the layout."""
     images, height, width, _ = shape
     options = {"output_size": output_size, "spatial_scale": spatial_scale, "layout": layout}
@@ -83,33 +137,18 @@ def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout=
         extent = np.array([width + 1, height + 1])
         corner = rng.uniform(-0.2, 0.7, (*lead, 2)) * extent
         rois = np.concatenate([corner, corner + rng.uniform(0.1, 0.7, (*lead, 2)) * extent], -1)
+        if sampling:  # Some are narrow, or turned round.
+            rois[..., 2:] -= (rois[..., 2:] - corner) * rng.choice([0, 0, 0, 0.9, 1.8], corner.shape)
         rois /= spatial_scale
         if form == "indexed":
             rois = np.column_stack([(np.arange(boxes) + 1) % (images + 1) - 1, rois])
         return x[0] if form == "single" else x, rois.astype(wide(dtype))
 
-    op, exact = (functools.partial(function, **options) for function in (prroi_pool, reference))
-
-    def free(x, rois, pooled):
-        """The images' number and size, the bins, and four columns of boxes in place of five."""
-        plane = (-3, -2) if layout == "NHWC" else (-2, -1)
-        return {(x, -4), (rois, -1), *((buffer, axis) for buffer in (x, pooled) for axis in plane)}
-
-    free_axes = dict(zip(KERNELS, (free(0, 1, 2), free(2, 0, 1), free(0, None, 2)), strict=True))
+    functions = roi_align if sampling else prroi_pool, reference
+    op, exact = (functools.partial(function, **options, **sampling) for function in functions)
+    fields = kernels_of("roi_align" if sampling else "prroi", 1, layout)
     channels = layout.index("C") - (form == "single")
-    return Case(
-        op,
-        make,
-        exact,
-        (0, 1),
-        KERNELS,
-        int(form == "per-image"),
-        free_axes=free_axes,
-        symbolic=(channels,),
-    )
-
-
-PYRAMID_KERNELS = tuple(f"prroi_pyramid_{name}" for name in ("forward", "backward", "box_backward"))
+    return Case(op, make, exact, (0, 1), shardable=int(form == "per-image"), symbolic=(channels,), **fields)
 
 
 def levels_of(rois, finest_scale, count):
@@ -118,13 +157,13 @@ def levels_of(rois, finest_scale, count):
     return np.clip(np.floor(np.log2(sides / finest_scale + 1e-6)), 0, count - 1).astype(int)
 
 
-def pyramid_reference(maps, rois, output_size, scales, levels, aligned=False, layout="NHWC"):
+def pyramid_reference(maps, rois, output_size, scales, levels, aligned=False, layout="NHWC", **sampling):
     passes = []
     for level, (x, scale) in enumerate(zip(maps, scales, strict=True)):
-        own = f64(rois)
-        own[..., -4:] -= 0.5 * aligned / scale
-        own[levels != level, -4:] = 0  # A box of no area gives zeros.
-        passes.append(reference(x, own, output_size, scale, layout))
+        own, rules = f64(rois), sampling and sampling | {"aligned": aligned}
+        own[..., -4:] -= 0.5 * (aligned and not sampling) / scale
+        own[levels != level, -4:] = -9 / scale  # A box of no area outside the map gives zeros.
+        passes.append(reference(x, own, output_size, scale, layout, **rules))
 
     def vjp(dy):
         dmaps, drois = zip(*(each(dy) for _, each in passes), strict=True)
@@ -133,13 +172,14 @@ def pyramid_reference(maps, rois, output_size, scales, levels, aligned=False, la
     return sum(y for y, _ in passes), vjp
 
 
-def make_pyramid(form, shape, boxes, count=2, layout="NHWC", aligned=True):
+def make_pyramid(form, shape, boxes, count=2, layout="NHWC", aligned=True, **sampling):
     """The arguments are the maps and the boxes. `shape` is the finest map's (N, H, W, C)."""
     images, height, width, channels = shape
     scales = [2.0**-level for level in range(count)]
     finest_scale = 0.8 * (height * width) ** 0.5 / 2**count
     shapes = [(images, height >> level, width >> level, channels) for level in range(count)]
-    options = {"aligned": aligned, "layout": layout}
+    options = {"aligned": aligned, "layout": layout, **sampling}
+    pool = roi_align_pyramid if sampling else prroi_pool_pyramid
 
     def make(rng, dtype):
         drawn = [make_case(form, own, boxes, layout=layout).make(rng, dtype) for own in shapes]
@@ -147,23 +187,14 @@ def make_pyramid(form, shape, boxes, count=2, layout="NHWC", aligned=True):
 
     def op(*arrays, implementation):
         chosen = options | {"finest_scale": finest_scale, "implementation": implementation}
-        return prroi_pool_pyramid(arrays[:-1], arrays[-1], (2, 3), scales, **chosen)
+        return pool(arrays[:-1], arrays[-1], (2, 3), scales, **chosen)
 
     def exact(*arrays):
         levels = levels_of(arrays[-1], finest_scale, count)
         return pyramid_reference(arrays[:-1], arrays[-1], (2, 3), scales, levels, **options)
 
-    # The maps' height and width, and the bins. Every buffer but the boxes has one such pair.
-    plane = (-3, -2) if layout == "NHWC" else (-2, -1)
-    places_of_boxes = {count}, {0}, {count, count + 2}
-    free_axes = {
-        kernel: {(buffer, axis) for buffer in set(range(count + 2)) - places for axis in plane}
-        for kernel, places in zip(PYRAMID_KERNELS, places_of_boxes, strict=True)
-    }
-    moving = tuple(range(count + 1))
-    return Case(
-        op, make, exact, moving, PYRAMID_KERNELS, int(form == "per-image"), free_axes=free_axes
-    )
+    fields = kernels_of("roi_align" if sampling else "prroi_pyramid", count, layout)
+    return Case(op, make, exact, tuple(range(count + 1)), shardable=int(form == "per-image"), **fields)
 
 
 PTX = [
@@ -176,6 +207,12 @@ CASES = {
     "indexed": make_case("indexed", (2, 6, 7, 11), 5, spatial_scale=0.5),
     "per-image-nchw": make_case("per-image", (4, 5, 6, 3), 2, layout="NCHW"),
     "pyramid": make_pyramid("per-image", (4, 8, 6, 3), 5),
+    "roi-align": make_case("per-image", (4, 6, 7, 5), 3, sampling_ratio=2, aligned=True),
+}
+FORMS = {
+    "one-map": make_case("indexed", (2, 17, 9, 21), 9),
+    "pyramid": make_pyramid("indexed", (2, 12, 9, 70), 9, layout="NCHW"),
+    "roi-align": make_case("indexed", (2, 17, 9, 21), 19, layout="NCHW", sampling_ratio=3, aligned=True),
 }
 EDGES = {
     **{
@@ -195,6 +232,16 @@ EDGES = {
     "pyramid-of-four": make_pyramid("single", (1, 32, 24, 8), 30, 4),
     "pyramid-with-an-empty-top": make_pyramid("single", (1, 3, 24, 2), 9, 3),
     "pyramid-without-boxes": make_pyramid("indexed", (2, 4, 4, 3), 0),
+    **{
+        f"{name}-gradient-of-{what}": with_one_gradient(case, index)
+        for name, case in FORMS.items()
+        for index, what in enumerate(["maps", "boxes"])
+    },
+    "many-boxes-in-a-band": make_case("indexed", (5, 6, 40, 4), 1100, (1, 2)),
+    "adaptive": make_case("indexed", (2, 19, 23, 19), 20, sampling_ratio=0, aligned=False),
+    "adaptive-aligned": make_case("single", (1, 19, 1, 8), 20, sampling_ratio=0, aligned=True),
+    "samples-of-no-pixels": make_case("single", (1, 0, 4, 3), 2, sampling_ratio=1, aligned=True),
+    "roi-align-pyramid": make_pyramid("indexed", (2, 17, 24, 8), 30, 3, sampling_ratio=2),
     "no-images": make_case("per-image", (0, 4, 4, 3), 2),
     "one-pixel": make_case("single", (1, 1, 1, 5), 4),
 }
@@ -225,6 +272,7 @@ PLANS = {
 
 
 def random_case(draw):
+    sampling = {"sampling_ratio": draw.size(4), "aligned": draw.flag()} if draw.flag() else {}
     return make_case(
         form=draw.one_of("indexed", "per-image", "single"),
         shape=(draw.size(3, 1), draw.size(14), draw.size(14), draw.size(90)),
@@ -232,12 +280,27 @@ def random_case(draw):
         output_size=(draw.size(5, 1), draw.size(5, 1)),
         spatial_scale=draw.one_of(1.0, 0.0625, 0.3, 2.5),
         layout=draw.one_of("NHWC", "NCHW"),
+        **sampling,
     )
 
 
 def programs():
     boxes = 3 * values(4, 2, 4) + np.float32([2, 2, 6, 6])
+    image = values(4, 5, 6, 3)
+
+    def every_gradient(x, boxes):
+        """Both, and each by itself, since the CPU has three kernels for them."""
+        fixed_x, fixed_boxes = jax.lax.stop_gradient((x, boxes))
+        return (
+            roi_align(x, boxes, (2, 3), 0.5)
+            + roi_align(x, fixed_boxes, (2, 3), 0.4, sampling_ratio=2, aligned=True)
+            + roi_align(fixed_x, boxes, (2, 3), 0.3, sampling_ratio=1)
+            + prroi_pool(x, boxes, (2, 3), 0.5)
+            + prroi_pool(x, boxes, (2, 3), 0.5, aligned=True)
+        )
+
     return {
+        "roi_align": (every_gradient, image, boxes),
         "prroi_pool": (
             lambda x, boxes: prroi_pool(x, boxes, (2, 3), 0.5),
             values(4, 5, 6, 3),
@@ -270,7 +333,7 @@ def long_sums(rng):
 
 
 ENTRY = Entry(
-    sources=["jax_ops/_ops/prroi", "csrc/prroi"],
+    sources=["jax_ops/_ops/prroi", "jax_ops/_ops/boxes.py", "csrc/prroi"],
     cases=CASES,
     edges=EDGES,
     layouts=LAYOUTS,
