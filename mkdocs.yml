@@ -40,6 +40,6 @@ plugins:
 nav:
   - Home: index.md
   - Basics: [installing.md, ops.md, transformations.md, fuse.md, flax.md, quantization.md, integer_models.md, onnx.md, porting.md, examples.md, lidar.md]
-  - Ops: [prroi.md, lsq.md, dropout.md, group_norm.md, octree.md, octree_networks.md, voxels.md]
+  - Ops: [prroi.md, roi_align.md, lsq.md, dropout.md, group_norm.md, octree.md, octree_networks.md, voxels.md]
   - Reference: [reference/ops.md, reference/octree.md, reference/voxels.md, reference/nnx.md, reference/linen.md]
   - Project: [benchmarks.md, gpu.md, architecture.md, call_layer.md, cpu_kernels.md, cuda_kernels.md, building.md]

@@ -1,7 +1,10 @@
-"""Refines displaced boxes by climbing PrRoI pooling's coordinate gradient, as trackers do.
+"""A detector's second stage under one `jit`: it pools, refines and suppresses boxes.
 
-The target is marked in the left view of a stereo photograph, and sought in the right one.
+Some things are marked in the left view of a stereo photograph, and sought in the right one. Their
+pooled colours stand in for a trained head.
 """
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,73 +14,122 @@ import skimage.data
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+import jax_ops
 from examples import command, stereo
-from jax_ops.nnx import PrRoIPool
 
-MARKED = np.array([480, 110, 590, 200], np.float32)  # x1, y1, x2, y2, round the headlamp.
-
-
-def corners(shapes: jax.Array) -> jax.Array:
-    """From the centre, in the marked box's sides, and the logarithm of the size."""
-    side = (MARKED[2:] - MARKED[:2])[None]
-    centre, half = shapes[:, :2] * side, jnp.exp(shapes[:, 2:]) * side / 2
-    return jnp.concatenate([centre - half, centre + half], 1)
-
-
-def iou(boxes: np.ndarray, target: np.ndarray) -> np.ndarray:
-    sides = np.minimum(boxes[:, 2:], target[2:]) - np.maximum(boxes[:, :2], target[:2])
-    shared = sides.clip(0).prod(1)
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1) + (target[2:] - target[:2]).prod()
-    return shared / (areas - shared)
+MARKED = {  # x1, y1, x2, y2
+    "headlamp": [480, 110, 590, 200],
+    "front hub": [545, 330, 655, 420],
+    "engine": [320, 270, 440, 380],
+    "tank": [340, 160, 470, 240],
+}
+STRIDES, SCALES = (2, 4, 8), (1 / 2, 1 / 4, 1 / 8)
+POOLING: Any = {"aligned": True, "finest_scale": 48}
+CANDIDATES = 8  # For each thing.
 
 
-def climb(left: jax.Array, right: jax.Array, shapes: jax.Array, bins: int) -> jax.Array:
-    """The path of the boxes towards the best match of their pooled colours."""
-    pool, optimizer = PrRoIPool(bins), optax.adam(optax.cosine_decay_schedule(0.02, 60))
-    template = pool(left, MARKED[None])
+class Found(NamedTuple):
+    candidates: jax.Array  # (things, CANDIDATES, 4)
+    refined: jax.Array
+    scores: jax.Array
+    kept: jax.Array  # Places among all the refined boxes, by falling score, and then -1.
 
-    def step(state: tuple[jax.Array, optax.OptState], _: None) -> tuple[object, jax.Array]:
-        at, moments = state
-        slope = jax.grad(lambda at: ((pool(right, corners(at)) - template) ** 2).sum())(at)
-        change, moments = optimizer.update(slope, moments)
-        return (at + change, moments), at
 
-    return jax.lax.scan(step, (shapes, optimizer.init(shapes)), length=60)[1]  # type: ignore[arg-type]
+def pyramid(image: jax.Array) -> list[jax.Array]:
+    height, width = (side // STRIDES[-1] * STRIDES[-1] for side in image.shape[:2])
+    blocks = (image[:height, :width].reshape(height // n, n, width // n, n, 3) for n in STRIDES)
+    return [own.mean((1, 3)) for own in blocks]
+
+
+def proposals(height: int, width: int) -> np.ndarray:
+    """Squares all over the image, in place of a first stage's."""
+    centres = np.mgrid[0:width:16, 0:height:16].reshape(2, -1).T
+    return np.vstack([np.hstack([centres - half, centres + half]) for half in (40, 56)], dtype="f4")
+
+
+def refine(maps: Any, example_maps: Any, marked: jax.Array, boxes: jax.Array, bins: int) -> Any:
+    """Climbs PrRoI's gradient towards the marked box's colours. Gives boxes and their errors."""
+    template = jax_ops.prroi_pool_pyramid(example_maps, marked[None], bins, SCALES, **POOLING)
+    optimizer = optax.adam(optax.cosine_decay_schedule(2.0, 50))
+
+    def errors(boxes: jax.Array) -> jax.Array:
+        pooled = jax_ops.prroi_pool_pyramid(maps, boxes, bins, SCALES, **POOLING)
+        return ((pooled - template) ** 2).mean((1, 2, 3))
+
+    def step(_: int, state: Any) -> Any:
+        boxes, moments = state
+        change, moments = optimizer.update(jax.grad(lambda at: errors(at).sum())(boxes), moments)
+        return boxes + change, moments
+
+    boxes, _ = jax.lax.fori_loop(0, 50, step, (boxes, optimizer.init(boxes)))
+    return boxes, errors(boxes)
+
+
+@jax.jit
+def second_stage(
+    image: jax.Array, boxes: jax.Array, example: jax.Array, marked: jax.Array
+) -> Found:
+    maps, example_maps = pyramid(image), pyramid(example)
+    pooled = jax_ops.roi_align_pyramid(maps, boxes, 4, SCALES, **POOLING)
+    templates = jax_ops.roi_align_pyramid(example_maps, marked, 4, SCALES, **POOLING)
+    likeness = -((pooled[None] - templates[:, None]) ** 2).mean((2, 3, 4))
+    refined = candidates = boxes[jax.lax.top_k(likeness, CANDIDATES)[1]]
+    for bins in 4, 10:  # Coarse bins see far, and fine ones are exact.
+        refined, errors = jax.vmap(refine, (None, None, 0, 0, None))(
+            maps, example_maps, marked, refined, bins
+        )
+    scores = 1 - jnp.sqrt(errors).ravel()
+    things = jnp.repeat(jnp.arange(len(marked)), CANDIDATES)
+    is_near_the_best = errors < 1.5 * errors.min(1, keepdims=True)
+    confident = jnp.where(is_near_the_best.ravel(), scores, -jnp.inf)
+    kept = jax_ops.nms(refined.reshape(-1, 4), confident, 0.3, max_output=10, classes=things)
+    return Found(candidates, refined, scores, kept)
+
+
+def in_the_right_view(box: np.ndarray) -> np.ndarray:
+    x1, y1, x2, y2 = box.astype(int)
+    disparity = skimage.data.stereo_motorcycle()[2][y1:y2, x1:x2]
+    return box - np.median(disparity[np.isfinite(disparity)]) * np.array([1, 0, 1, 0])
+
+
+def draw(image: np.ndarray, found: Found, targets: np.ndarray) -> Figure:
+    figure = Figure((13, 4.8), layout="constrained")
+    before, after = figure.subplots(1, 2)
+
+    def outline(axes: Any, box: Any, **style: Any) -> None:
+        x1, y1, x2, y2 = map(float, box)
+        axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, **style))
+
+    for axes, title in (
+        (before, "The best proposals"),
+        (after, "Refined and suppressed, beside the dashed truth"),
+    ):
+        axes.imshow(image)
+        axes.set_title(title)
+    for thing, boxes in enumerate(found.candidates):
+        for box in boxes:
+            outline(before, box, color=f"C{thing}")
+    for place in found.kept[found.kept >= 0].tolist():
+        thing, box = place // CANDIDATES, found.refined.reshape(-1, 4)[place]
+        outline(after, box, color=f"C{thing}", lw=2.5)
+        label = f"{list(MARKED)[thing]} {found.scores[place]:.2f}"
+        after.text(box[0], box[1], label, color="w", backgroundcolor=f"C{thing}", size=8)
+    for box in targets:
+        outline(after, box, color="w", ls="--")
+    return figure
 
 
 def main() -> None:
     options = command.parser(__doc__, "boxes").parse_args()
-    left, right = stereo.photographs()
-    x1, y1, x2, y2 = MARKED.astype(int)
-    disparity = skimage.data.stereo_motorcycle()[2][y1:y2, x1:x2]
-    target = MARKED - np.median(disparity[np.isfinite(disparity)]) * np.array([1, 0, 1, 0])
-
-    angles = np.arange(8) * np.pi / 4
-    centre = (target[:2] + target[2:]) / 2 / (MARKED[2:] - MARKED[:2])
-    sizes = np.random.default_rng(0).uniform(-0.2, 0.2, (8, 2))
-    offsets = 0.3 * np.column_stack([np.cos(angles), np.sin(angles)])
-    paths = [jnp.float32(np.hstack([centre + offsets, sizes]))[None]]
-    for bins in (3, 6, 12):  # Coarse bins see far, and fine ones are exact.
-        paths.append(climb(jnp.asarray(left), jnp.asarray(right), paths[-1][-1], bins))
-    boxes = np.asarray(jax.vmap(corners)(jnp.concatenate(paths)))
-    before, after = iou(boxes[0], target).mean(), iou(boxes[-1], target).mean()
-    print(f"Mean IoU of {len(angles)} boxes: {before:.2f} before, {after:.2f} after")
-
-    figure = Figure((10, 4.4), layout="constrained")
-    for axes, shown, title in zip(
-        figure.subplots(1, 2),
-        boxes[[0, -1]],
-        (f"IoU {before:.2f}", f"IoU {after:.2f}"),
-        strict=True,
-    ):
-        axes.imshow(right)
-        for index, box in enumerate([*shown, target]):
-            style = {"color": f"C{index}"} if index < len(shown) else {"color": "w", "ls": "--"}
-            axes.add_patch(Rectangle(box[:2], *(box[2:] - box[:2]), fill=False, lw=2, **style))  # type: ignore[arg-type]
-        axes.set(xlim=(target[0] - 70, target[2] + 70), ylim=(y2 + 60, y1 - 60), title=title)
-    axes.plot(*((boxes[..., :2] + boxes[..., 2:]) / 2).transpose(2, 0, 1), lw=2)
-    figure.suptitle("Displaced boxes, and the paths of their centres to the dashed target")
-    command.save(figure, options.out)
+    (left, right), marked = stereo.photographs(), np.array(list(MARKED.values()), np.float32)
+    boxes, targets = proposals(*right.shape[:2]), np.stack(list(map(in_the_right_view, marked)))
+    found = second_stage(right, boxes, left, marked)
+    kept = found.kept[found.kept >= 0]
+    print(f"{len(boxes)} proposals, {found.scores.size} candidates, {len(kept)} kept")
+    before = jax.vmap(jax_ops.box_iou)(found.candidates[:, :1], targets[:, None]).mean()
+    after = jax_ops.box_iou(found.refined.reshape(-1, 4)[kept], targets).max(0).mean()
+    print(f"Mean IoU with {len(targets)} things: {before:.2f} before, {after:.2f} after")
+    command.save(draw(right, found, targets), options.out)
 
 
 if __name__ == "__main__":

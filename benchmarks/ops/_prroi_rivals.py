@@ -1,4 +1,4 @@
-"""Precise RoI pooling as a careful user would write it in plain JAX.
+"""Precise RoI pooling and RoIAlign as a careful user would write it in plain JAX.
 
 Each function takes NHWC images, `(N, R, 4)` boxes that lie inside them, and the number of bins.
 """
@@ -19,6 +19,55 @@ def _weights(low: jax.Array, high: jax.Array, bins: int, size: int) -> jax.Array
     return jnp.diff(t - t * jnp.abs(t) / 2, axis=-2) / width
 
 
+def _places_of_samples(low: jax.Array, high: jax.Array, bins: int) -> jax.Array:
+    """Two in each bin."""
+    places = (np.arange(2 * bins, dtype=np.float32) + 0.5) / (2 * bins)
+    return low[:, None] + (high - low)[:, None] * places[None]
+
+
+def weights_of_samples(low: jax.Array, high: jax.Array, bins: int, size: int) -> jax.Array:
+    """RoIAlign's, for `by_windows`."""
+    places = _places_of_samples(low, high, bins).reshape(-1, bins, 2, 1)
+    pixels = np.arange(size, dtype=np.float32)[None, None, None]
+    return jnp.maximum(1 - jnp.abs(places - pixels), 0).mean(2)
+
+
+def by_samples(x: jax.Array, rois: jax.Array, bins: int) -> jax.Array:
+    """RoIAlign. It visits the boxes in turn, and gathers the four pixels of each sample."""
+    images, height, width, channels = x.shape
+    x1, y1, x2, y2 = rois.reshape(-1, 4).T
+
+    def taps(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first, part = jnp.divmod(_places_of_samples(low, high, bins), 1)
+        pixels, weights = jnp.stack([first, first + 1], -1), jnp.stack([1 - part, part], -1) / 2
+        return pixels.astype(np.int32).reshape(-1, bins, 4), weights.reshape(-1, bins, 4)
+
+    (rows, down), (columns, across) = taps(y1, y2), taps(x1, x2)
+    rows += np.repeat(np.arange(images, dtype=np.int32) * height, rois.shape[1])[:, None, None]
+    of_rows, of_columns, shape = (
+        np.s_[:, :, None, :, None],
+        np.s_[:, None, :, None],
+        (-1, bins**2, 16),
+    )
+    pixels = (rows[of_rows] * width + columns[of_columns]).reshape(shape)
+    weights = (down[of_rows] * across[of_columns]).reshape(shape).astype(x.dtype)
+
+    @jax.custom_gradient
+    def gather(table: jax.Array) -> Any:
+        def pool(box: Any) -> jax.Array:
+            return (box[1][:, None] @ table.at[box[0]].get(mode="promise_in_bounds"))[:, 0]
+
+        def spread(total: jax.Array, box: Any) -> tuple[jax.Array, None]:
+            parts = box[1][..., None] * box[2][:, None]
+            return total.at[box[0]].add(parts, mode="promise_in_bounds"), None
+
+        zeros = jnp.zeros_like(table)
+        pooled = jax.lax.map(pool, (pixels, weights))
+        return pooled, lambda dy: jax.lax.scan(spread, zeros, (pixels, weights, dy))[0]
+
+    return gather(x.reshape(-1, channels)).reshape(images, -1, bins, bins, channels)
+
+
 def by_whole_maps(x: jax.Array, rois: jax.Array, bins: int, dense: bool) -> jax.Array:
     """Contracts each box with its whole map, which pays only if maps are small or thin."""
     down = _weights(rois[..., 1], rois[..., 3], bins, x.shape[1]).astype(x.dtype)
@@ -28,7 +77,9 @@ def by_whole_maps(x: jax.Array, rois: jax.Array, bins: int, dense: bool) -> jax.
     return jnp.einsum("nrqw,nrpwc->nrpqc", across, jnp.einsum("nrph,nhwc->nrpwc", down, x))
 
 
-def by_windows(x: jax.Array, rois: jax.Array, bins: int, longest: int) -> jax.Array:
+def by_windows(
+    x: jax.Array, rois: jax.Array, bins: int, longest: int, weigh: Any = _weights
+) -> jax.Array:
     """Visits the boxes in turn, and contracts each with a window that holds the longest side."""
     images, height, width, channels = x.shape
     boxes, side = rois.reshape(-1, 4), min(longest + 2, height, width)
@@ -37,7 +88,7 @@ def by_windows(x: jax.Array, rois: jax.Array, bins: int, longest: int) -> jax.Ar
     x1, y1, x2, y2 = (boxes - jnp.tile(corners, 2).astype(boxes.dtype)).T
     image = np.repeat(np.arange(images, dtype=np.int32), rois.shape[1])
     starts = jnp.stack([image * height + corners[:, 1], corners[:, 0], 0 * image], 1)
-    down, across = (_weights(*ends, bins, side).astype(x.dtype) for ends in ((y1, y2), (x1, x2)))
+    down, across = (weigh(*ends, bins, side).astype(x.dtype) for ends in ((y1, y2), (x1, x2)))
     pooled = _pool_windows(x.reshape(images * height, width, channels), down, across, starts)
     return pooled.reshape(images, -1, bins, bins, channels)
 

@@ -1,7 +1,8 @@
-"""Precise RoI pooling, as a tracker and as a detector use it."""
+"""Precise RoI pooling and RoIAlign, as a tracker and as a detector use them."""
 
 import functools
-from collections.abc import Callable
+import importlib.util
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
+from benchmarks.harness import peers
 from benchmarks.harness.workload import (
     Contestant,
+    Peers,
     Role,
     Workload,
     counting_passes,
@@ -26,6 +29,13 @@ def _in_nchw(pool: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return lambda x, rois: jnp.moveaxis(pool(jnp.moveaxis(x, 1, -1), rois), -1, 2)
 
 
+def _boxes(images: int, count: int, sides: tuple[int, int], size: Sequence[int]) -> jax.Array:
+    rng = np.random.default_rng(0)
+    extent = rng.uniform(*sides, (images, count, 2))
+    corner = rng.uniform(0, np.array(size) - 1 - extent)
+    return jnp.asarray(np.concatenate([corner, corner + extent], -1), jnp.float32)
+
+
 def workload(
     dtype: str,
     shape: tuple[int, int, int, int],
@@ -34,10 +44,7 @@ def workload(
     bins: int,
     layout: Literal["NHWC", "NCHW"] = "NHWC",
 ) -> Workload:
-    rng = np.random.default_rng(0)
-    extent = rng.uniform(*sides, (shape[0], boxes, 2))
-    corner = rng.uniform(0, np.array([shape[layout.index(axis)] for axis in "WH"]) - 1 - extent)
-    rois = jnp.asarray(np.concatenate([corner, corner + extent], -1), jnp.float32)
+    rois = _boxes(shape[0], boxes, sides, [shape[layout.index(axis)] for axis in "WH"])
     plain: dict[str, Callable[..., jax.Array]] = {
         "by windows": functools.partial(rivals.by_windows, bins=bins, longest=sides[1]),
         "by a summed-area table": functools.partial(rivals.by_summed_areas, bins=bins),
@@ -51,6 +58,47 @@ def workload(
         f"x {shape}, {boxes} boxes an image of {sides[0]}-{sides[1]} cells, {bins}x{bins} bins",
         training_steps(op, plain, (normal(0, shape, dtype), rois)),
     )
+
+
+def roi_align(dtype: str, shape: tuple[int, ...] = (2, 50, 68, 256), boxes: int = 256) -> Workload:
+    """Only the map has a gradient, as in torchvision."""
+    sides, bins = (4, min(28, shape[1] - 2)), 7
+    x, rois = normal(0, shape, dtype), _boxes(shape[0], boxes, sides, shape[2:0:-1])
+    windows = {"longest": sides[1], "weigh": rivals.weights_of_samples}
+    plain: dict[str, Callable[..., jax.Array]] = {
+        "by samples": functools.partial(rivals.by_samples, bins=bins),
+        "by windows": functools.partial(rivals.by_windows, bins=bins, **windows),  # type: ignore[arg-type]
+    }
+    op = functools.partial(jax_ops.roi_align, output_size=bins, sampling_ratio=2)
+    steps = training_steps(op, plain, (x,), (rois,))
+
+    def in_torchvision(torchvision: Any) -> Peers:
+        dy, lists = jax.lax.collapse(steps[0].arguments[0], 0, 2), list(peers.tensor(rois))
+        return [
+            peers.torch_step(
+                "torchvision",
+                lambda x: torchvision.ops.roi_align(x, lists, bins, sampling_ratio=2),
+                peers.images(dy, channels_last=False),
+                [peers.images(x, channels_last=False)],
+                lambda y, dx: (
+                    np.moveaxis(y, 1, 3).reshape(shape[0], boxes, bins, bins, -1),
+                    np.moveaxis(dx, 1, 3),
+                ),
+            )
+        ]
+
+    def others() -> Peers:
+        """It is none of `make peers`, since PyPI's does not load beside a torch for the CPU."""
+        return (
+            peers.using("torchvision", in_torchvision)
+            if importlib.util.find_spec("torchvision")
+            else []
+        )
+
+    about = (
+        f"x {shape}, {boxes} boxes an image of {sides[0]}-{sides[1]} cells, 7x7 bins of 2x2 samples"
+    )
+    return memory_bound(about, steps, others)
 
 
 def pyramid(dtype: str, image: tuple[int, int] = (608, 800), boxes: int = 512) -> Workload:
@@ -106,6 +154,7 @@ def _for_a_gpu(dtype: str, size: float) -> Workload:
 STANDARD = {
     "prroi-tracker": lambda dtype: workload(dtype, (30, 36, 36, 256), 16, (5, 20), 5),
     "prroi-detector": lambda dtype: workload(dtype, (1, 100, 168, 256), 512, (7, 28), 7),
+    "roi-align": roi_align,
 }
 NEIGHBOURS = {
     "prroi-tracker-3": lambda dtype: workload(dtype, (30, 36, 36, 3), 16, (5, 20), 5),

@@ -16,6 +16,7 @@ _RUNS = *_COMMON, "neighbours", "bfloat16", "odd"
 # The rows, by how their workloads' names start.
 _TITLES = {
     "prroi": "PrRoI pooling",
+    "roi-align": "RoIAlign",
     "dropout": "Dropout",
     "resblock": "Residual block",
     "groupnorm": "GroupNorm + SiLU",

@@ -59,7 +59,9 @@ class BoxRows {
   static constexpr int kMostRows = sizeof(S) < 8 ? 3 : 1, kMostPixels = sizeof(S) < 8 ? 5 : 2;
 
   // A partial vector of 16-bit values takes too much code to repeat in every loop.
-  static __attribute__((noinline)) V ReadSome(const S* from, int count) { return Load(from, count); }
+  static __attribute__((noinline)) V ReadSome(const S* from, int count) {
+    return Load(from, count);
+  }
   static JAX_OPS_INLINE V Read(const S* from, AllLanes) { return Load(from); }
   static JAX_OPS_INLINE V Read(const S* from, int count) {
     return sizeof(S) == 2 ? ReadSome(from, count) : Load(from, count);
@@ -93,7 +95,8 @@ class BoxRows {
         count = NextShare(columns.count - done, kMostPixels);
         const int64_t first = columns.first + done;
         WithConstant<kMostPixels>(count, [&](auto constant) JAX_OPS_INLINE_LAMBDA {
-          AddPixels<kRows, constant()>(rows, columns.weights + done, dy, x + kBox * first * channels_, dx + kMap * first * pitch);
+          AddPixels<kRows, constant()>(rows, columns.weights + done, dy,
+                                       x + kBox * first * channels_, dx + kMap * first * pitch);
         });
         if (done / kTileSide != (done + count) / kTileSide) SetSumsAside();
       }
@@ -127,20 +130,24 @@ class BoxRows {
         pooled = p == 0 ? across[p] * own : Fma(across[p], own, pooled);
         of_pixel[p] = Fma(blended, own, of_pixel[p]);
       });
-      Unroll<kBox * kRows>([&](auto r) JAX_OPS_INLINE_LAMBDA { of_row[r] = Fma(pooled, cotangents[r], of_row[r]); });
+      Unroll<kBox * kRows>(
+          [&](auto r) JAX_OPS_INLINE_LAMBDA { of_row[r] = Fma(pooled, cotangents[r], of_row[r]); });
       Unroll<kMap * kPixels>([&](auto p) JAX_OPS_INLINE_LAMBDA {
         A* own = dx + p * pitch + channel;
         Store(own, Fma(across[p], blended, Load(own)));
       });
     });
     if constexpr (kBox) {
-      AddSlopes(of_pixel, [&](int p) JAX_OPS_INLINE_LAMBDA { return columns[p]; }, sums_[0], sums_[2]);
-      AddSlopes(of_row, [&](int r) JAX_OPS_INLINE_LAMBDA { return rows[r].weight; }, sums_[1], sums_[3]);
+      AddSlopes(
+          of_pixel, [&](int p) JAX_OPS_INLINE_LAMBDA { return columns[p]; }, sums_[0], sums_[2]);
+      AddSlopes(
+          of_row, [&](int r) JAX_OPS_INLINE_LAMBDA { return rows[r].weight; }, sums_[1], sums_[3]);
     }
   }
 
   template <int kCount>
-  static JAX_OPS_INLINE void AddSlopes(const V (&products)[kCount], auto weight, V& by_low, V& by_high) {
+  static JAX_OPS_INLINE void AddSlopes(const V (&products)[kCount], auto weight, V& by_low,
+                                       V& by_high) {
     V low = {}, high = {};
     Unroll<kCount>([&](auto index) JAX_OPS_INLINE_LAMBDA {
       low = Fma(Splat(weight(index).by_low), products[index], low);

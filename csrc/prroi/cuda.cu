@@ -298,9 +298,8 @@ void LaunchSpread(const Problem& p, Stream& stream) {
 }
 
 template <typename T, bool kPacked, Pass kPass>
-void LaunchPass(const Problem& p, Stream& stream) {
+void LaunchByRows(const Problem& p, Stream& stream) {
   using A = Wide<T>;
-  if (kPass == Pass::kBackward) return LaunchSpread<T, kPacked>(p, stream);
   const Tables<A> tables = MakeTables<Weight<A>>(p, stream);
   const int64_t packets = CeilDiv(p.channels, kPacket<T>), rows = tables.boxes * tables.down.bins;
   const int team = PowerOfTwo(CeilDiv(packets * tables.across.bins, 2), kThreads);
@@ -319,7 +318,11 @@ void Run(const Problem& p, Stream& stream) {
   WithFloatType(p.dtype, [&]<typename T>() {
     const bool packed =
         !p.channels_first && p.channels % kPacket<T> == 0 && IsAligned(p.x) && IsAligned(p.pooled);
-    packed ? LaunchPass<T, true, kPass>(p, stream) : LaunchPass<T, false, kPass>(p, stream);
+    if constexpr (kPass == Pass::kBackward) {
+      packed ? LaunchSpread<T, true>(p, stream) : LaunchSpread<T, false>(p, stream);
+    } else {
+      packed ? LaunchByRows<T, true, kPass>(p, stream) : LaunchByRows<T, false, kPass>(p, stream);
+    }
   });
 }
 

@@ -73,7 +73,8 @@ std::pair<TablesOf<A>, Bands> MakeTablesAndBands(const Problem& p, Stream& strea
   bands.count = CeilDiv(p.height, bands.rows);
   const TablesOf<A> tables = MakeTables<A>(p, stream, p.members.size() * bands.count * p.boxes);
   if (!stream.is_rehearsal()) {
-    bands.lists = reinterpret_cast<int32_t*>(tables.down.weights + tables.boxes * tables.down.WeightsInBox());
+    bands.lists =
+        reinterpret_cast<int32_t*>(tables.down.weights + tables.boxes * tables.down.WeightsInBox());
   }
   const int64_t tasks = p.members.size() * p.format.images * bands.count;
   Launch<ListBands>(stream, GridFor(tasks * kWarp), p, tables.extents, bands, tasks);

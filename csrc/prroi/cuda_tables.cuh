@@ -110,7 +110,7 @@ JAX_OPS_DEVICE Range FillSide(const Side& side, const SideTables<W>& tables, int
   }
   SyncWarp();
   const Range whole = {tables.Pixels(box, 0).first, tables.Pixels(box, tables.bins - 1).end};
-  if (!std::is_floating_point_v<W>) return whole;
+  if (!tables.bins_of_pixel) return whole;
   for (int32_t pixel = whole.first + Lane(); pixel < whole.end; pixel += kWarp) {
     Range bins = {0, 0};
     for (int32_t bin = 0; bin < tables.bins; ++bin) {
@@ -162,7 +162,8 @@ TablesOf<W> MakeTables(const Problem& p, Stream& stream, int64_t spare = 0) {
     return tables;
   };
   const TablesOf<W> tables = {boxes, stream.Scratch<Extent>(boxes),
-                              side(format.bins_down, p.height, spare), side(format.bins_across, p.width, 0)};
+                              side(format.bins_down, p.height, spare),
+                              side(format.bins_across, p.width, 0)};
   Launch<FillTables<W>>(stream, GridFor(2 * boxes * kWarp), p, tables);
   return tables;
 }

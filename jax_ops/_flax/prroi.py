@@ -29,13 +29,19 @@ class PyramidConfig(_Config, Protocol):
 
 
 def _options(layer: _Config) -> dict[str, Any]:
-    return {"aligned": layer.aligned, "layout": layer.layout, "implementation": layer.implementation}
+    return {
+        "aligned": layer.aligned,
+        "layout": layer.layout,
+        "implementation": layer.implementation,
+    }
 
 
 def pool(op: Op, layer: PoolConfig, x: ArrayLike, rois: ArrayLike, **own: Any) -> jax.Array:
     return op(x, rois, layer.output_size, layer.spatial_scale, **_options(layer), **own)
 
 
-def pool_pyramid(op: Op, layer: PyramidConfig, maps: Sequence[ArrayLike], rois: ArrayLike, **own: Any) -> jax.Array:
+def pool_pyramid(
+    op: Op, layer: PyramidConfig, maps: Sequence[ArrayLike], rois: ArrayLike, **own: Any
+) -> jax.Array:
     own |= {"finest_scale": layer.finest_scale, **_options(layer)}
     return op(maps, rois, layer.output_size, layer.spatial_scales, **own)

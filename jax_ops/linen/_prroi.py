@@ -130,7 +130,9 @@ class RoIAlignPyramid(nn.Module):
     layout: Layout = "NHWC"
     implementation: Implementation = "auto"
 
-    def __call__(self, maps: Sequence[ArrayLike], rois: ArrayLike, levels: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self, maps: Sequence[ArrayLike], rois: ArrayLike, levels: ArrayLike | None = None
+    ) -> jax.Array:
         """Pools each box.
 
         Args:

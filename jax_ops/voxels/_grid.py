@@ -87,7 +87,9 @@ class Grid:
             "auto", Geometry(window, self.batch_size, self.shape, self.shape)
         )
         firsts, is_real = _kernels.neighbors(rows, rows, options=options)[:, 0], rows[:, 0] != -1
-        has_wrapped = ((rows.astype(indices.dtype) != indices) | ((rows < 0) != (indices < 0))).any(1)
+        has_wrapped = ((rows.astype(indices.dtype) != indices) | ((rows < 0) != (indices < 0))).any(
+            1
+        )
         faults = {
             f"Grid: indices must {self._expected}": (is_real & (firsts < 0)) | has_wrapped,
             "Grid: indices must name each voxel once": is_real

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 from jax_ops._core.checks import ArrayOrList, Checks
 from jax_ops._core.ffi.backends import host
 from jax_ops._core.refusal import is_known
-from jax_ops.voxels._grid import Grid, check_volume, unchecked
 from jax_ops.voxels._geometry import MOST_ROWS
+from jax_ops.voxels._grid import Grid, check_volume, unchecked
 
 _check = Checks("voxelize")
 

@@ -1,4 +1,4 @@
-"""The options of the PrRoI layers, in NNX and in Linen."""
+"""The options of the layers of PrRoI and RoIAlign, in NNX and in Linen."""
 
 import pickle
 
@@ -14,19 +14,23 @@ from tests.support.ops.prroi import levels_of, make_case, make_pyramid, pyramid_
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-def test_the_layers_pass_their_options_on(rng):
+@pytest.mark.parametrize(
+    ("one_map", "several", "sampling"),
+    [("PrRoIPool", "PrRoIPyramid", {}), ("RoIAlign", "RoIAlignPyramid", {"sampling_ratio": 3})],
+)
+def test_the_layers_pass_their_options_on(one_map, several, sampling, rng):
     *maps, rois = make_pyramid("indexed", (2, 8, 8, 3), 9, layout="NCHW").make(rng, np.dtype("f4"))
-    options, levels = {"aligned": True, "layout": "NCHW"}, np.arange(9) % 2
+    options, levels = {"aligned": True, "layout": "NCHW", **sampling}, np.arange(9) % 2
     for layers, call in (
         (jax_ops.nnx, lambda m, *a: m(*a)),
         (jax_ops.linen, lambda m, *a: m.apply({}, *a)),
     ):
-        pyramid = layers.PrRoIPyramid(2, (1, 0.5), finest_scale=1.5, **options)
+        pyramid = getattr(layers, several)(2, (1, 0.5), finest_scale=1.5, **options)
         for given, chosen in (((), levels_of(rois, 1.5, 2)), ((levels,), levels)):
             expected, _ = pyramid_reference(maps, rois, (2, 2), (1, 0.5), chosen, **options)
             assert_close(call(pyramid, maps, rois, *given), expected)
         expected, _ = pyramid_reference(maps[:1], rois, (2, 2), [1], np.zeros(9), **options)
-        assert_close(call(layers.PrRoIPool(2, **options), maps[0], rois), expected)
+        assert_close(call(getattr(layers, one_map)(2, **options), maps[0], rois), expected)
 
 
 def test_a_layer_that_was_pickled_without_aligned_still_pools(rng):

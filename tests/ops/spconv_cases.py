@@ -19,16 +19,18 @@ def odd(kernel_size):
     return [size | 1 for size in kernel_size]
 
 
-def run_in_spconv(seed):
+def run_in_spconv(seed, sizes=None, grid=None):
     torch, spconv, rng = peer("torch"), peer("spconv"), np.random.default_rng(seed)
     torch.manual_seed(seed)
-    sizes = brute_force.random_sizes(rng)
+    sizes = sizes or brute_force.random_sizes(rng)
     model = torch.nn.ModuleDict()
     model["same"] = spconv.SubMConv3d(3, 5, odd(sizes[0]), dilation=sizes[3])
     model["down"] = spconv.SparseConv3d(5, 4, *sizes, indice_key="down")
     model["up"] = spconv.SparseInverseConv3d(4, 2, sizes[0], indice_key="down")
-    indices, x = brute_force.random_indices(rng, SHAPE, CLOUDS, 150), normal(rng, (150, 3))
-    tensor, dy = in_spconv.tensor_of(x, Grid(indices, SHAPE, CLOUDS)), normal(rng, (150, 2))
+    grid = grid or Grid(brute_force.random_indices(rng, SHAPE, CLOUDS, 150), SHAPE, CLOUDS)
+    indices = grid.indices
+    x, dy = (normal(rng, (len(indices), channels)) for channels in (3, 2))
+    tensor = in_spconv.tensor_of(x, Grid(indices, grid.shape, CLOUDS))
     tensor.features.requires_grad_()
     with in_spconv.one_thread():
         coarse = model["down"](model["same"](tensor))

@@ -23,7 +23,9 @@ def one_by_one(boxes, scores, threshold, count, classes=0):
     kept, classes = [], np.broadcast_to(classes, len(boxes))
     areas = np.prod(boxes[:, 2:] - boxes[:, :2], 1, np.float64)
     for box in np.argsort(-scores, kind="stable"):
-        sides = np.minimum(boxes[kept, 2:], boxes[box, 2:]) - np.maximum(boxes[kept, :2], boxes[box, :2])
+        sides = np.minimum(boxes[kept, 2:], boxes[box, 2:]) - np.maximum(
+            boxes[kept, :2], boxes[box, :2]
+        )
         shared = np.prod(sides.clip(0), 1, np.float64)
         overlaps = shared > threshold * (areas[kept] + areas[box] - shared)
         if scores[box] > -np.inf and not (overlaps & (classes[kept] == classes[box])).any():
@@ -46,7 +48,9 @@ def test_torchvisions_recorded_indices(by_class):
 def test_against_one_box_at_a_time_with_ties_padding_and_classes(count, side, max_output, rng):
     boxes, classes = random_boxes(rng, count, side=side), rng.integers(-1, 2, count, np.int32)
     scores = rng.choice(np.float32([-np.inf, np.nan, np.inf, -0.0, *range(-5, 40)]), count)
-    found = jax.jit(functools.partial(nms, max_output=max_output))(boxes, scores, 0.3, classes=classes)
+    found = jax.jit(functools.partial(nms, max_output=max_output))(
+        boxes, scores, 0.3, classes=classes
+    )
     assert_equal(found, one_by_one(boxes, scores, 0.3, max_output, classes))
 
 
@@ -77,7 +81,9 @@ def test_a_sharded_batch_of_images(kind, rng):
     each = jax.vmap(functools.partial(nms, threshold=0.4, max_output=90))
     with jax.set_mesh(mesh_of("Explicit" if kind == "Manual" else kind)):
         each = jax.shard_map(each, out_specs=jax.P("a")) if kind == "Manual" else each
-        assert_equal(jax.jit(each)(*jax.device_put((boxes, scores), jax.P("a"))), np.stack(expected))
+        assert_equal(
+            jax.jit(each)(*jax.device_put((boxes, scores), jax.P("a"))), np.stack(expected)
+        )
 
 
 def test_a_loss_may_take_the_kept_boxes():
@@ -90,8 +96,13 @@ def test_a_loss_may_take_the_kept_boxes():
 def test_the_overlap_is_that_of_the_cells_and_has_its_gradient(x64, rng):
     a, b = (np.round(random_boxes(rng, count, side=12)).astype(np.int32) for count in (5, 7))
     y, x = np.mgrid[:33, :33].reshape(2, -1)
-    first, second = (np.array([(x1 <= x) & (x < x2) & (y1 <= y) & (y < y2) for x1, y1, x2, y2 in own]) for own in (a, b))
-    assert_close(box_iou(a, b), (first[:, None] & second).sum(2) / (first[:, None] | second).sum(2), 1e-6)
+    first, second = (
+        np.array([(x1 <= x) & (x < x2) & (y1 <= y) & (y < y2) for x1, y1, x2, y2 in own])
+        for own in (a, b)
+    )
+    assert_close(
+        box_iou(a, b), (first[:, None] & second).sum(2) / (first[:, None] | second).sum(2), 1e-6
+    )
     jax.test_util.check_grads(box_iou, [own + rng.random(own.shape) for own in (a, b)], 1, eps=1e-6)
 
 

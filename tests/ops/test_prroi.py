@@ -156,10 +156,11 @@ def test_boxes_of_other_types(implementation, rng):
     assert np.isnan(far).all()
 
 
-def test_an_unused_gradient_is_not_computed():
-    climb = jax.jit(jax.grad(lambda x, rois: prroi_pool(x, rois, 2).sum(), 1))
+@pytest.mark.parametrize(("used", "kernel"), [(0, "prroi_backward"), (1, "prroi_box_backward")])
+def test_an_unused_gradient_is_not_computed(used, kernel):
+    climb = jax.jit(jax.grad(lambda x, rois: prroi_pool(x, rois, 2).sum(), used))
     text = climb.lower(jnp.ones((4, 4, 2)), jnp.ones((1, 4))).compile().as_text()
-    assert kernel_calls(text) == ["prroi_box_backward"]
+    assert kernel_calls(text) == [kernel]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,10 @@ def with_gradients(x, rois, dy, **options):
 @pytest.mark.parametrize(**recorded("roi_align", "[at]*"))
 def test_torchvisions_recorded_values(path, implementation):
     data = load(path)
-    options = {name: data[name].tolist() for name in ("output_size", "spatial_scale", "sampling_ratio", "aligned")}
+    options = {
+        name: data[name].tolist()
+        for name in ("output_size", "spatial_scale", "sampling_ratio", "aligned")
+    }
     arrays = data["x"], data["rois"], data["grad_out"]
     y, dx, _ = with_gradients(*arrays, **options, layout="NCHW", implementation=implementation)
     assert_close(y, data["out"], 1e-5)
@@ -35,7 +38,9 @@ def test_torchvisions_recorded_values(path, implementation):
 @each_implementation
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("sampling_ratio", [0, 1, 2])
-def test_whole_numbers_put_samples_on_pixels_and_borders(sampling_ratio, aligned, implementation, rng):
+def test_whole_numbers_put_samples_on_pixels_and_borders(
+    sampling_ratio, aligned, implementation, rng
+):
     """Among them are boxes without area, and boxes that are turned round."""
     x, options = normal(rng, (5, 6, 2)), {"sampling_ratio": sampling_ratio, "aligned": aligned}
     corners = rng.integers(-6, 15, (300, 2)) / 2
@@ -57,10 +62,14 @@ def test_a_width_of_whole_bins_takes_no_further_sample(implementation, rng):
 @each_implementation
 def test_a_ramps_slope_survives_samples_that_round_onto_pixels(implementation):
     ramp = np.broadcast_to(np.float32(100 + np.arange(60))[None, :, None], (3, 60, 1))
-    rois = np.float32([[left, 0.5, left + width, 1.5] for left in (1, 2.5) for width in range(2, 50)])
+    rois = np.float32(
+        [[left, 0.5, left + width, 1.5] for left in (1, 2.5) for width in range(2, 50)]
+    )
     dy = np.ones((len(rois), 1, 7, 1), np.float32) / 7
     for ratio in 0, 3, 5:
-        *_, drois = with_gradients(ramp, rois, dy, output_size=(1, 7), sampling_ratio=ratio, implementation=implementation)
+        *_, drois = with_gradients(
+            ramp, rois, dy, output_size=(1, 7), sampling_ratio=ratio, implementation=implementation
+        )
         np.testing.assert_allclose(drois[:, ::2], 0.5, atol=1e-3)
 
 
@@ -69,7 +78,12 @@ def test_the_boxes_gradient_is_the_values_slope(implementation, x64, rng):
     x, rois = normal(rng, (7, 8, 3), np.float64), rng.uniform(-1, 8, (30, 4))
     dy, step = normal(rng, (30, 2, 3, 3), np.float64), 1e-7 * normal(rng, (30, 4), np.float64)
     for aligned in False, True:
-        options = {"output_size": (2, 3), "sampling_ratio": 2, "aligned": aligned, "implementation": implementation}
+        options = {
+            "output_size": (2, 3),
+            "sampling_ratio": 2,
+            "aligned": aligned,
+            "implementation": implementation,
+        }
         change = roi_align(x, rois + step, **options) - roi_align(x, rois - step, **options)
         *_, drois = with_gradients(x, rois, dy, **options)
         assert_close((change * dy).sum((1, 2, 3)) / 2, (drois * step).sum(1), 1e-6)
@@ -79,10 +93,15 @@ def test_the_boxes_gradient_is_the_values_slope(implementation, x64, rng):
 @pytest.mark.parametrize("sampling_ratio", [0, 2, 2**20])
 def test_huge_padding_and_invalid_boxes(sampling_ratio, implementation, rng):
     huge = [[0, -size, -size, size, size] for size in (1e9, 1e30)]
-    padding, invalid = [[-1, np.nan, 0, 3, 3]], [[1, 0, 0, 3, 3], [0, 0, 0, np.inf, 3], [0, np.nan, 0, 3, 3]]
+    padding, invalid = (
+        [[-1, np.nan, 0, 3, 3]],
+        [[1, 0, 0, 3, 3], [0, 0, 0, np.inf, 3], [0, np.nan, 0, 3, 3]],
+    )
     x, rois = normal(rng, (1, 4, 5, 2)), np.float32(huge + padding + invalid)
     options = {"sampling_ratio": sampling_ratio, "implementation": implementation}
-    y, dx, drois = with_gradients(x, rois, np.ones((6, 2, 2, 2), np.float32), output_size=2, **options)
+    y, dx, drois = with_gradients(
+        x, rois, np.ones((6, 2, 2, 2), np.float32), output_size=2, **options
+    )
     assert max(jnp.abs(own).max() for own in (y[:3], dx, drois[:3])) < 1e-8
     assert not y[2].any() and np.isnan(y[3:]).all() and np.isnan(drois[3:, 1:]).all()
 

@@ -106,3 +106,15 @@ def test_bad_arguments(changes, error, message):
     arguments = {"maps": [MAP, MAP], "rois": np.ones((1, 5)), "spatial_scales": (1, 0.5)}
     with pytest.raises(error, match=f"^prroi_pool_pyramid: {message}"):
         prroi_pool_pyramid(output_size=2, **(arguments | changes))
+
+
+def test_a_second_derivative_weighs_the_boxes_once_for_all_levels():
+    """The weights are most of the program, and of its time to compile."""
+
+    def floors(count):
+        maps = [jnp.ones((1, 16 >> level, 16 >> level, 2)) for level in range(count)]
+        slope = jax.grad(lambda rois: (prroi_pool_pyramid(maps, rois, 2, [1] * count) ** 2).sum())
+        curvature = jax.jit(jax.grad(lambda rois: slope(rois).sum()))
+        return curvature.lower(jnp.ones((1, 3, 4))).as_text().count("stablehlo.floor")
+
+    assert 0 < floors(4) == floors(1)

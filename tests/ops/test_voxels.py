@@ -166,7 +166,9 @@ def test_capacities_are_the_most_of_any_sample():
 def test_planning_sees_through_transformations_and_leaves_no_trace():
     @jax.jit
     def halve(stack):
-        return jax.vmap(lambda rows: downsample(Grid(rows + 0, 8, 2), 3, 2, 1, capacity=30)[0])(stack)
+        return jax.vmap(lambda rows: downsample(Grid(rows + 0, 8, 2), 3, 2, 1, capacity=30)[0])(
+            stack
+        )
 
     stack = np.int32([ROWS, [[0, 3, 3, 3], [0, 0, 0, 0], [1, 0, 0, 0]]])
     for _ in range(2):

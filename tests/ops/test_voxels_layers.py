@@ -1,7 +1,5 @@
 """The layers on voxel grids, against spconv and under JAX's transformations."""
 
-import collections
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,17 +8,16 @@ from flax import linen, nnx
 
 import jax_ops.linen
 import jax_ops.nnx as ours
-from examples.backbone import in_spconv
+from examples.backbone import in_spconv, scans
 from jax_ops import voxels
 from tests.ops import spconv_cases
 from tests.support import voxels as brute_force
 from tests.support.arrays import assert_close, normal
 from tests.support.data import load, recorded, state_dict
-from tests.support.kernels import own_kernels, runs_cuda_kernels
 from tests.support.outside import peer
 from tests.support.sharding import collectives, mesh_of
 
-SHAPE, HALVING = (6, 7, 8), ((3, 3, 3), 2, 1, 1)
+SHAPE, HALVING = (6, 7, 8), [(size,) * 3 for size in (3, 2, 1, 1)]
 
 
 class UNet(nnx.Module):
@@ -44,12 +41,12 @@ def energy(model, x, grid):
     return (model(x, grid)[0] ** 2).sum()
 
 
-def assert_matches(case):
+def assert_matches(case, shape=spconv_cases.SHAPE):
     sizes = case["sizes"].tolist()
     model, gradients = UNet(sizes), UNet(sizes)
     ours.load_torch_state(model, state_dict(case))
     ours.load_torch_state(gradients, state_dict(case, "grad"))
-    grid = voxels.Grid(case["indices"], spconv_cases.SHAPE, spconv_cases.CLOUDS)
+    grid = voxels.Grid(case["indices"], shape, spconv_cases.CLOUDS)
     ours.plan_capacity(model, [(case["x"], grid)])
 
     @jax.jit
@@ -68,9 +65,18 @@ def test_spconvs_recorded_values_and_gradients(path):
     assert_matches(load(path))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("seed", range(spconv_cases.RECORDED, 10))
 def test_spconvs_values_and_gradients_at_random_sizes(seed):
     assert_matches(spconv_cases.run_in_spconv(seed))
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("scan", ["clouds/room_scan1", "terrain/samp24"])
+def test_spconvs_values_and_gradients_on_a_real_scan(scan, external_data):
+    points = load(external_data / f"{scan}.npz")["points"]
+    _, grid = scans.voxelize(points, *scans.space_round(points, 128))
+    assert_matches(spconv_cases.run_in_spconv(0, HALVING, grid), grid.shape)
 
 
 @pytest.mark.parametrize(
@@ -129,16 +135,17 @@ def test_sharded_rows_give_the_same_result(kind, rng):
 
 
 def test_layers_on_one_grid_share_their_tables(rng):
-    if runs_cuda_kernels():
-        pytest.skip("only the CPU has kernels for the tables")
     model, (x, grid) = UNet(capacity=99), sample(rng)
+
+    def searches(loss):
+        """The CPU's kernels, or the loops of plain JAX."""
+        text = jax.jit(jax.grad(loss)).lower(model, x, grid).compile().as_text()
+        return text.count('"jax_ops_voxel_') + text.count(" while(")
 
     def twice(model, x, grid):
         return energy(model, x, grid) + energy(model, jnp.sin(x), grid)
 
-    text = jax.jit(jax.grad(twice)).lower(model, x, grid).compile().as_text()
-    calls = collections.Counter(own_kernels(text))
-    assert (calls["voxel_neighbors"], calls["voxel_downsample"]) == (3, 1)
+    assert searches(twice) == searches(energy) >= 4
     grid = jax.device_put(grid)
     assert voxels.neighbors(grid, 3) is voxels.neighbors(grid, 3)
 
@@ -153,7 +160,9 @@ def test_capacities_are_planned_for_each_layer_and_nothing_else_changes(rng):
 
         def __call__(self, x, grid):
             assert len(voxels.downsample(grid, 2, 2, capacity=33)[0].indices) == 33
-            return nnx.remat(lambda layer, *inputs: layer(*inputs))(self.last, *self.first(self.norm(x, grid.mask), grid))
+            return nnx.remat(lambda layer, *inputs: layer(*inputs))(
+                self.last, *self.first(self.norm(x, grid.mask), grid)
+            )
 
     model, samples, rows = Twice(), [sample(rng, rows) for rows in (9, 20, 7)], []
     for _, grid in samples:

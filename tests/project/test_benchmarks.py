@@ -18,6 +18,7 @@ from benchmarks import publish, suites
 from benchmarks.harness import device_clock, heap, measure, peers, results, turns
 from benchmarks.harness.workload import Contestant, Disagreement, Role, Workload, training_steps
 from benchmarks.ops import (
+    backbone,
     dropout,
     group_norm,
     lsq,
@@ -42,6 +43,8 @@ SMALL = {e.name: e.make for e in suites.entries("sweep") if e.size == 1e-3} | {
     "octree-bias": lambda dtype: octree_conv.convolution(dtype, 4, size=1e-3, with_bias=True),
     "prroi-nchw": lambda dtype: prroi.workload(dtype, (2, 4, 9, 12), 3, (2, 6), 2, "NCHW"),
     "prroi-pyramid": lambda dtype: prroi.pyramid(dtype, (256, 256), 9),
+    "roi-align": lambda dtype: prroi.roi_align(dtype, (2, 9, 12, 4), 3),
+    "backbone": lambda dtype: backbone.workload(dtype, "kinect_bottles", 16),
     "packed": lambda dtype: quantized_matmul.workload(dtype, 3, widths=(64, 128), depth=2),
     "resnet": lambda dtype: resnet.workload(dtype, "inference", 2, 32),
     "transformer": lambda dtype: models.transformer(dtype, 8, 64, 64),

@@ -14,8 +14,9 @@ def test_the_quickstart_learns():
 
 
 def test_boxes_reach_their_target(tmp_path):
-    ((before, after),) = numbers(r"(\S+) before, (\S+) after", run_example(tmp_path, "boxes"))
-    assert before < 0.55 and after > 0.9
+    output = run_example(tmp_path, "boxes")
+    ((before, after),) = numbers(r"(\S+) before, (\S+) after", output)
+    assert before < 0.8 and after > 0.9 and "32 candidates, 4 kept" in output
 
 
 def test_four_bits_are_within_a_point_of_float_and_export_exactly(tmp_path):

@@ -73,7 +73,7 @@ def of_samples(
     start, length, last = (own[:, None, None] for own in (start, length, own_sizes - 1))
     numbers = np.arange(bins, dtype=start.dtype)[None, :, None]
     pixels = np.arange(-1, size, dtype=start.dtype)[None, None, :]
-    width = divide_exactly(length, np.array(bins, length.dtype))
+    width = divide_exactly(length, jnp.array(bins, length.dtype))
     count = jnp.full_like(width, ratio) if ratio else jnp.ceil(jax.lax.stop_gradient(width))
     # A bin's samples from the lowest up, relative to each pixel.
     step = jnp.where(width < 0, -width, width) / count

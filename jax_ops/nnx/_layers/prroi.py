@@ -122,7 +122,16 @@ class RoIAlign(nnx.Module):
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
     """
 
-    def __init__(self, output_size: int | Sequence[int], spatial_scale: float = 1.0, *, sampling_ratio: int = 0, aligned: bool = False, layout: Layout = "NHWC", implementation: Implementation = "auto") -> None:
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        spatial_scale: float = 1.0,
+        *,
+        sampling_ratio: int = 0,
+        aligned: bool = False,
+        layout: Layout = "NHWC",
+        implementation: Implementation = "auto",
+    ) -> None:
         check = Checks("RoIAlign")
         self.output_size: int | Sequence[int] = check.integers("output_size", output_size, 2, 1)
         self.spatial_scale = spatial_scale
@@ -152,7 +161,17 @@ class RoIAlignPyramid(nnx.Module):
         implementation: "auto", "ffi" (the native kernel) or "xla" (plain JAX).
     """
 
-    def __init__(self, output_size: int | Sequence[int], spatial_scales: Sequence[float], *, finest_scale: float = 56, sampling_ratio: int = 0, aligned: bool = False, layout: Layout = "NHWC", implementation: Implementation = "auto") -> None:
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        spatial_scales: Sequence[float],
+        *,
+        finest_scale: float = 56,
+        sampling_ratio: int = 0,
+        aligned: bool = False,
+        layout: Layout = "NHWC",
+        implementation: Implementation = "auto",
+    ) -> None:
         check = Checks("RoIAlignPyramid")
         self.output_size: int | Sequence[int] = check.integers("output_size", output_size, 2, 1)
         self.spatial_scales: Sequence[float] = parse_scales(check, spatial_scales)
@@ -160,7 +179,9 @@ class RoIAlignPyramid(nnx.Module):
         self.sampling_ratio, self.aligned = sampling_ratio, aligned
         self.layout, self.implementation = layout, implementation
 
-    def __call__(self, maps: Sequence[ArrayLike], rois: ArrayLike, levels: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self, maps: Sequence[ArrayLike], rois: ArrayLike, levels: ArrayLike | None = None
+    ) -> jax.Array:
         """Pools each box.
 
         Args:

@@ -17,7 +17,6 @@ from tests.support.sharding import Layout
 from tests.support.stored_inputs import values
 
 
-
 @functools.cache
 def exact_weights(low, high, bins, size):
     """Weights and their derivatives by both edges, from the tent's integral in rational numbers."""
@@ -98,7 +97,9 @@ def kernels_of(prefix, maps, layout):
     kinds = {"forward": "x" * maps + "ry", "backward": "ry" + "x" * maps}
     kinds["box_backward"] = "x" * maps + "ryr"
     free = {
-        f"{prefix}_{name}": {(n, axis) for n, kind in enumerate(own) if kind != "r" for axis in plane}
+        f"{prefix}_{name}": {
+            (n, axis) for n, kind in enumerate(own) if kind != "r" for axis in plane
+        }
         for name, own in kinds.items()
     }
     kernels, both = tuple(free), f"{prefix}_both_backward"
@@ -138,7 +139,9 @@ def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout=
         corner = rng.uniform(-0.2, 0.7, (*lead, 2)) * extent
         rois = np.concatenate([corner, corner + rng.uniform(0.1, 0.7, (*lead, 2)) * extent], -1)
         if sampling:  # Some are narrow, or turned round.
-            rois[..., 2:] -= (rois[..., 2:] - corner) * rng.choice([0, 0, 0, 0.9, 1.8], corner.shape)
+            rois[..., 2:] -= (rois[..., 2:] - corner) * rng.choice(
+                [0, 0, 0, 0.9, 1.8], corner.shape
+            )
         rois /= spatial_scale
         if form == "indexed":
             rois = np.column_stack([(np.arange(boxes) + 1) % (images + 1) - 1, rois])
@@ -148,7 +151,9 @@ def make_case(form, shape, boxes, output_size=(2, 3), spatial_scale=1.0, layout=
     op, exact = (functools.partial(function, **options, **sampling) for function in functions)
     fields = kernels_of("roi_align" if sampling else "prroi", 1, layout)
     channels = layout.index("C") - (form == "single")
-    return Case(op, make, exact, (0, 1), shardable=int(form == "per-image"), symbolic=(channels,), **fields)
+    return Case(
+        op, make, exact, (0, 1), shardable=int(form == "per-image"), symbolic=(channels,), **fields
+    )
 
 
 def levels_of(rois, finest_scale, count):
@@ -157,7 +162,9 @@ def levels_of(rois, finest_scale, count):
     return np.clip(np.floor(np.log2(sides / finest_scale + 1e-6)), 0, count - 1).astype(int)
 
 
-def pyramid_reference(maps, rois, output_size, scales, levels, aligned=False, layout="NHWC", **sampling):
+def pyramid_reference(
+    maps, rois, output_size, scales, levels, aligned=False, layout="NHWC", **sampling
+):
     passes = []
     for level, (x, scale) in enumerate(zip(maps, scales, strict=True)):
         own, rules = f64(rois), sampling and sampling | {"aligned": aligned}
@@ -194,7 +201,9 @@ def make_pyramid(form, shape, boxes, count=2, layout="NHWC", aligned=True, **sam
         return pyramid_reference(arrays[:-1], arrays[-1], (2, 3), scales, levels, **options)
 
     fields = kernels_of("roi_align" if sampling else "prroi_pyramid", count, layout)
-    return Case(op, make, exact, tuple(range(count + 1)), shardable=int(form == "per-image"), **fields)
+    return Case(
+        op, make, exact, tuple(range(count + 1)), shardable=int(form == "per-image"), **fields
+    )
 
 
 PTX = [
@@ -212,7 +221,9 @@ CASES = {
 FORMS = {
     "one-map": make_case("indexed", (2, 17, 9, 21), 9),
     "pyramid": make_pyramid("indexed", (2, 12, 9, 70), 9, layout="NCHW"),
-    "roi-align": make_case("indexed", (2, 17, 9, 21), 19, layout="NCHW", sampling_ratio=3, aligned=True),
+    "roi-align": make_case(
+        "indexed", (2, 17, 9, 21), 19, layout="NCHW", sampling_ratio=3, aligned=True
+    ),
 }
 EDGES = {
     **{
