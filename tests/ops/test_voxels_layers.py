@@ -74,7 +74,7 @@ def test_spconvs_values_and_gradients_at_random_sizes(seed):
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("scan", ["clouds/room_scan1", "terrain/samp24"])
 def test_spconvs_values_and_gradients_on_a_real_scan(scan, external_data):
-    points = load(external_data / f"{scan}.npz")["points"]
+    points = load(f"{external_data}/{scan}.npz")["points"]
     _, grid = scans.voxelize(points, *scans.space_round(points, 128))
     assert_matches(spconv_cases.run_in_spconv(0, HALVING, grid), grid.shape)
 
