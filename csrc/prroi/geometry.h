@@ -30,8 +30,9 @@ struct PixelRange {
 // One axis of a box, in pixels. The tables have its bins from `low` to `high`.
 struct Edges {
   double low, high;
-  bool mirrored;  // Whether the box was given from high to low, as its result's bins then are.
-  bool widened;   // Whether `high` follows `low`, to keep a least width.
+  double samples;  // Along each bin, for RoIAlign.
+  bool mirrored;   // Whether the box was given from high to low, as its result's bins then are.
+  bool widened;    // Whether `high` follows `low`, to keep a least width.
 
   JAX_OPS_SHARED int64_t InResult(int64_t bin, int64_t bins) const {
     return mirrored ? bins - 1 - bin : bin;
@@ -76,27 +77,39 @@ struct BoxFormat {
     if (level != (has_level ? own_level : 0)) return {Box::kElsewhere, 0, {}, {}};
     const double image = columns >= 5 ? trunc(Entry(offset++)) : 0;
     if (image < 0 || own_level < 0) return {Box::kEmpty, 0, {}, {}};
-    bool valid = has_level && image < images;
-    double edges[4];
-    for (int index = 0; index < 4; ++index) {
-      edges[index] = Entry(offset + index) * spatial_scale - (aligned ? 0.5 : 0);
-      valid = valid && edges[index] - edges[index] == 0;
-    }
-    const Edges x = AsEdges(edges[0], edges[2]), y = AsEdges(edges[1], edges[3]);
-    const double width = x.high - x.low, height = y.high - y.low;
-    if (is_sampled) valid = valid && width < INFINITY && height < INFINITY;
-    if (!valid) return {Box::kInvalid, 0, {}, {}};
-    // A fixed number of samples needs no area.
-    const bool is_regular =
-        sampling_ratio > 0 || (width / bins_across > 1e-300 && height / bins_down > 1e-300);
-    return {is_regular ? Box::kRegular : Box::kEmpty, int64_t(image), x, y};
+    const bool valid = has_level && image < images;
+    const Edges x = ReadSide(offset, bins_across), y = ReadSide(offset + 1, bins_down);
+    if (!IsFinite(x) || !IsFinite(y) || !valid) return {Box::kInvalid, 0, {}, {}};
+    const bool has_bins = HasBins(x, bins_across) && HasBins(y, bins_down);
+    return {has_bins ? Box::kRegular : Box::kEmpty, int64_t(image), x, y};
+  }
+
+  static JAX_OPS_SHARED bool IsFinite(Edges side) {
+    return fabs(side.low) < INFINITY && fabs(side.high) < INFINITY && side.samples < INFINITY;
+  }
+
+  JAX_OPS_SHARED bool HasBins(Edges side, int64_t bins) const {
+    return is_sampled ? side.samples > 0 : (side.high - side.low) / bins > 1e-300;
   }
 
   // RoIAlign's rules are torchvision's.
-  JAX_OPS_SHARED Edges AsEdges(double first, double second) const {
-    if (is_sampled && !aligned && second - first < 1) return {first, first + 1, false, true};
-    if (sampling_ratio > 0 && second < first) return {second, first, true, false};
-    return {first, second, false, false};
+  JAX_OPS_SHARED Edges ReadSide(int64_t offset, int64_t bins) const {
+    const double shift = aligned ? 0.5 : 0, entries[2] = {Entry(offset), Entry(offset + 2)};
+    const double first = entries[0] * spatial_scale - shift;
+    const double second = entries[1] * spatial_scale - shift;
+    if (!is_sampled) return {first, second, 0, false, false};
+    // It counts samples in the boxes' own precision, which decides if a bin is whole pixels long.
+    const auto rounded = [this](double value) { return is_double ? value : double(float(value)); };
+    const auto edge = [&](double entry) {
+      return rounded(rounded(entry * rounded(spatial_scale)) - shift);
+    };
+    const double length = rounded(edge(entries[1]) - edge(entries[0]));
+    if (!(fabs(length) < INFINITY)) return {first, second, NAN, false, false};
+    const bool widened = !aligned && length < 1;
+    const double adapted = widened ? 1 : ceil(rounded(length / bins));
+    const double samples = sampling_ratio > 0 ? sampling_ratio : adapted;
+    if (widened) return {first, first + 1, samples, false, true};
+    return {Min(first, second), Max(first, second), samples, second < first, false};
   }
 };
 

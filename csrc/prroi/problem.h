@@ -46,7 +46,7 @@ struct Problem {
   // Gives visit(side), for an `Integral` or for `Samples`.
   template <typename Visit>
   JAX_OPS_SHARED auto WithSide(Edges edges, int64_t bins, int64_t size, Visit visit) const {
-    if (format.is_sampled) return visit(Samples(edges, bins, size, format.sampling_ratio));
+    if (format.is_sampled) return visit(Samples(edges, bins, size));
     return visit(Integral(edges.low, edges.high, bins, size));
   }
 

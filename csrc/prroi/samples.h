@@ -11,18 +11,18 @@ namespace jax_ops::prroi {
 // It has the functions of `Integral`.
 class Samples {
  public:
-  JAX_OPS_SHARED Samples(Edges edges, int64_t bins, int64_t size, int64_t sampling_ratio)
+  JAX_OPS_SHARED Samples(Edges edges, int64_t bins, int64_t size)
       : edges_(edges),
         size_(size),
         fraction_(1.0 / bins),
         width_((edges.high - edges.low) / bins),
-        count_(sampling_ratio > 0 ? sampling_ratio : ceil(width_)),
+        count_(edges.samples),
         share_(1 / count_),
         step_(width_ / count_) {}
 
   JAX_OPS_SHARED PixelRange Pixels(int64_t bin) const {
-    if (Last(bin) < -1 || size_ == 0) return {0, 0};
-    if (First(bin) > size_) return {int64_t(size_), int64_t(size_)};
+    if (Last(bin) < -1 - kSlack || size_ == 0) return {0, 0};
+    if (First(bin) > size_ + kSlack) return {int64_t(size_), int64_t(size_)};
     return {int64_t(Clamp(floor(First(bin)), 0, size_ - 1)),
             int64_t(Clamp(floor(Last(bin)) + 2, 1, size_))};
   }
@@ -42,6 +42,9 @@ class Samples {
   }
 
  private:
+  // A sample that lies exactly a pixel outside the map counts, however its place was rounded.
+  static constexpr double kSlack = 0x1p-20;
+
   // A bin's samples from one pixel to the next.
   struct Cell {
     double share;   // Of all the bin's samples.
@@ -63,9 +66,9 @@ class Samples {
 
   // Within a pixel outside the map, a sample takes the nearest pixel's value. Beyond, it is zero.
   JAX_OPS_SHARED Cell CellAfter(int64_t bin, double pixel) const {
-    const double begin = CountBefore(bin, pixel);
+    const double begin = CountBefore(bin, pixel < 0 ? pixel - kSlack : pixel);
     if (pixel == size_ - 1) {
-      const double end = Max(Min(floor((size_ - First(bin)) / step_) + 1, count_), begin);
+      const double end = Max(Min(floor((size_ + kSlack - First(bin)) / step_) + 1, count_), begin);
       return {(end - begin) * share_, 0, 0, 0};
     }
     const double end = CountBefore(bin, pixel + 1), share = (end - begin) * share_;

@@ -60,6 +60,32 @@ def test_a_width_of_whole_bins_takes_no_further_sample(implementation, rng):
 
 
 @each_implementation
+@pytest.mark.parametrize("sampling_ratio", [0, 2])
+def test_no_sample_is_lost_between_two_cells(sampling_ratio, implementation, rng):
+    corners = rng.integers(0, 48, (2000, 2))
+    rois = np.float32(np.hstack([corners, corners + rng.integers(1, 60, (2000, 2))]).clip(0, 96))
+    rois[0] = 28, 56, 78, 80
+    options = {"sampling_ratio": sampling_ratio, "aligned": True, "implementation": implementation}
+    assert_close(
+        roi_align(np.ones((24, 24, 1), "f4"), rois, 7, 0.25, **options), np.ones((2000, 7, 7, 1))
+    )
+
+
+@each_implementation
+def test_roundings_at_a_jump_fall_as_in_torchvision(implementation):
+    """The values are its own, in float32."""
+    pool = functools.partial(roi_align, implementation=implementation)
+    squares, ones = (np.arange(24, dtype="f4") ** 2)[None, :, None], np.ones((24, 24, 1), "f4")
+    # A side that is widened to a pixel, and bins that are two pixels long.
+    np.testing.assert_allclose(pool(squares, [[157, 0, 165, 5]], 1, 0.1), 262.6, rtol=1e-5)
+    found = pool(squares, [[33, 0, 173, 5]], (1, 7), 0.1).ravel()[:2]
+    np.testing.assert_allclose(found, [18.944, 40.144], rtol=5e-5)
+    # Samples that lie exactly a pixel outside.
+    found = pool(ones, [[1, 24, 9, 26], [-1, 1, 1, 2]], 7, sampling_ratio=2, aligned=True)
+    np.testing.assert_allclose([found[0, 1, 0, 0], found[1, 0, 1, 0]], [1, 0.5], rtol=1e-5)
+
+
+@each_implementation
 def test_a_ramps_slope_survives_samples_that_round_onto_pixels(implementation):
     ramp = np.broadcast_to(np.float32(100 + np.arange(60))[None, :, None], (3, 60, 1))
     rois = np.float32(

@@ -2,33 +2,18 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._core import ffi
 from jax_ops._core.checks import Checks, allows_fast_products, wide_dtype
-from jax_ops._ops.conv.dtypes import gradient_dtype, in_dtype_of_images
-from jax_ops._ops.conv.window import Window
-
-
-@dataclasses.dataclass(frozen=True)
-class Options(ffi.Options):
-    window: Window
-    groups: int
-    precision: jax.lax.PrecisionLike
-    # For the convolution's transpose, the height and width of its result.
-    transposed_to: tuple[int, ...] | None = None
-    relu: bool = False
-
-
-class Epilogue(NamedTuple):
-    """The result is `sums * scale + residual + offset`, before any ReLU. The vectors are `(C,)`."""
-
-    scale: jax.Array | None = None
-    offset: jax.Array | None = None
-    residual: jax.Array | None = None
+from jax_ops._core.xla_tricks import keep_whole
+from jax_ops._ops.conv import plain
+from jax_ops._ops.conv.dtypes import gradient_dtype
+from jax_ops._ops.conv.plain import Epilogue, Options
 
 
 @ffi.jit_op(keeps_sharding_of="the batch")
@@ -37,46 +22,9 @@ def convolve(x: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Optio
     Checks("conv").static("x, apart from its batch,", x.shape[1:])
     wide = wide_dtype(x.dtype)
     scale, offset = jax.tree.map(lambda vector: vector.astype(wide), epilogue[:2])
-    operands = x, kernel, Epilogue(scale, offset, epilogue.residual)
-    return (_plain if options.implementation == "xla" else _native)(*operands, options)
-
-
-def _slide(x: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
-    window = options.window
-    return jax.lax.conv_general_dilated(
-        x,
-        kernel,
-        window.strides,
-        window.padding,
-        rhs_dilation=window.dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=options.groups,
-        precision=options.precision,
-    )
-
-
-def _result_shape(images: Any, kernel: Any, options: Options) -> tuple[int, ...]:
-    if options.transposed_to is None:
-        return images.shape[0], *options.window.output_size(images.shape[1:3]), kernel.shape[-1]
-    return images.shape[0], *options.transposed_to, kernel.shape[-2] * options.groups
-
-
-def _slide_back(y: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
-    x = jnp.zeros_like(y, shape=_result_shape(y, kernel, options))
-    return jax.linear_transpose(lambda x: _slide(x, kernel, options), x)(y)[0]
-
-
-def _plain(images: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Options) -> jax.Array:
-    slide = _slide if options.transposed_to is None else _slide_back
-    y = in_dtype_of_images(functools.partial(slide, options=options), images, kernel)
-    y = y.astype(wide_dtype(images.dtype))
-    if epilogue.scale is not None:
-        y *= epilogue.scale[None, None, None]
-    if epilogue.residual is not None:
-        y += epilogue.residual.astype(y.dtype)
-    if epilogue.offset is not None:
-        y += epilogue.offset[None, None, None]
-    return (jax.nn.relu(y) if options.relu else y).astype(images.dtype)
+    function = plain.convolve if options.implementation == "xla" else _native
+    epilogue = Epilogue(scale, offset, epilogue.residual)
+    return plain.keeping_maps_whole(lambda *both: function(*both, epilogue, options), x, kernel)
 
 
 def _run(images: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Options) -> jax.Array:
@@ -98,7 +46,7 @@ def _run_and_save(images: Any, kernel: Any, epilogue: Epilogue, options: Options
 def _pull_back(options: Options, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     images, kernel, scale, (offset, residual), y = saved
     if options.relu:
-        dy = jnp.where(y > 0, dy, 0)
+        dy = keep_whole(jnp.where(y > 0, dy, 0), (1, 2, 3))
     is_transposed, wide = options.transposed_to is not None, wide_dtype(dy.dtype)
     linear = dataclasses.replace(options, relu=False, transposed_to=None)
     both = (dy, images) if is_transposed else (images, dy)
@@ -147,6 +95,11 @@ _native = ffi.differentiable(_run_and_save, _pull_back)
 class _KernelOptions(Options):
     has: tuple[bool, ...]  # For each field of the epilogue.
     sums_in: Any = None  # The dtype in which XLA is to give the kernel's gradient.
+    # Under vmap, JAX makes that gradient a grouped convolution, whose operands XLA would gather.
+    mapped: bool = False
+
+    def under_vmap(self, is_mapped: Sequence[bool]) -> "_KernelOptions":
+        return dataclasses.replace(self, mapped=True)
 
     def attributes(self) -> dict[str, int | float]:
         flags = {f"has_{name}": has for name, has in zip(Epilogue._fields, self.has, strict=True)}
@@ -160,7 +113,7 @@ def _twin(images: jax.Array, kernel: jax.Array, *rest: Any) -> tuple[jax.Array]:
     scale, offset, residual = (given.pop(0) if has else None for has in options.has)
     scale, offset = jax.tree.map(lambda vector: vector[0], (scale, offset))
     epilogue = Epilogue(scale, offset, residual)
-    return (_plain(images, kernel[0].astype(images.dtype), epilogue, options),)
+    return (plain.convolve(images, kernel[0].astype(images.dtype), epilogue, options),)
 
 
 def _kernel_gradient_type(x: Any, dy: Any, options: Options) -> list[tuple[tuple[int, ...], Any]]:
@@ -172,12 +125,13 @@ def _kernel_gradient_twin(x: jax.Array, dy: jax.Array, options: _KernelOptions) 
     ((shape, wide),) = _kernel_gradient_type(x, dy, options)
     x, dy = x.astype(options.sums_in), dy.astype(options.sums_in)
     kernel = jnp.zeros_like(x, shape=shape[1:])
-    (gradient,) = jax.linear_transpose(lambda kernel: _slide(x, kernel, options), kernel)(dy)
+    form = plain.by_taps if options.mapped else plain.slide
+    (gradient,) = jax.linear_transpose(lambda kernel: form(x, kernel, options), kernel)(dy)
     return (gradient.astype(wide)[None],)
 
 
 def _result_type(images: Any, kernel: Any, *rest: Any) -> list[tuple[tuple[int, ...], Any]]:
-    return [(_result_shape(images, kernel, rest[-1]), images.dtype)]
+    return [(plain.result_shape(images, kernel, rest[-1]), images.dtype)]
 
 
 _on_the_cpu = functools.partial(ffi.Kernel.on_the_cpu, float64=False)

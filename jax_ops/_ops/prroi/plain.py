@@ -125,7 +125,10 @@ def pool(maps: Sequence[jax.Array], rois: jax.Array, options: Options) -> jax.Ar
     Checks(name).static("a stack of maps", (images, *heights, *widths))
     numbers = jnp.pad(jax.lax.stop_gradient(rois[:, :-4]), [(0, 0), (6 - rois.shape[1], 0)])
     level, image = jnp.trunc(numbers).T
-    boxes = rois[:, -4:] * _by_level(options.spatial_scales, level)[:, None] - 0.5 * options.aligned
+    scaled = rois[:, -4:] * _by_level(options.spatial_scales, level)[:, None]
+    if options.sampling_ratio == 0:  # The number of samples hangs on the last bit.
+        scaled = weights.rounded_once(scaled)
+    boxes = scaled - 0.5 * options.aligned
     spans = boxes if options.sampling_ratio is None else boxes[:, 2:] - boxes[:, :2]
     is_valid = (level < len(maps)) & (image < images) & jnp.isfinite(spans).all(1)
     is_padding = (level < 0) | (image < 0)

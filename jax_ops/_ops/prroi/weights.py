@@ -10,7 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._core.xla_tricks import divide_exactly, straight_through
+from jax_ops._core.xla_tricks import computed_once, divide_exactly, straight_through
+
+# A sample that lies exactly a pixel outside the map counts, however its place was rounded.
+_SLACK = 2.0**-20
+
+
+def rounded_once(value: jax.Array) -> jax.Array:
+    """XLA neither fuses its last product into a later sum, nor computes it anew for each use."""
+    return jax.lax.optimization_barrier(computed_once(value))
 
 
 def _weights_and_slopes(
@@ -75,20 +83,22 @@ def of_samples(
     pixels = np.arange(-1, size, dtype=start.dtype)[None, None, :]
     width = divide_exactly(length, jnp.array(bins, length.dtype))
     count = jnp.full_like(width, ratio) if ratio else jnp.ceil(jax.lax.stop_gradient(width))
-    # A bin's samples from the lowest up, relative to each pixel.
-    step = jnp.where(width < 0, -width, width) / count
-    lowest = start - pixels + (numbers + (width < 0).astype(width.dtype)) * width + step / 2
+    # A bin's samples from the lowest up, relative to each pixel, by way of a nearby one.
+    step, anchor = jnp.where(width < 0, -width, width) / count, jnp.round(jnp.clip(start, 0, size))
+    from_anchor = start - anchor + (numbers + (width < 0).astype(width.dtype)) * width + step / 2
+    # Two cells that rounded this differently would both lose a sample that lies between them.
+    lowest = rounded_once(from_anchor) - (pixels - anchor)
 
     # The samples from one pixel to the next count as one at their centre.
-    fixed_lowest, fixed_step = jax.lax.stop_gradient((lowest, step))
-    before = jnp.clip(
-        jnp.where(fixed_lowest < 0, jnp.ceil(-fixed_lowest / fixed_step), 0), 0, count
-    )
-    reach = jnp.floor((1 - fixed_lowest) / fixed_step) + 1
-    to_the_next = jnp.clip(
-        jnp.where(fixed_lowest == 1, jnp.where(fixed_step > 0, 1, count), reach), before, count
-    )
-    end = jnp.where(pixels == last, to_the_next, jnp.roll(before, -1, axis=2))
+    fixed, fixed_step = jax.lax.stop_gradient((lowest, step))
+
+    def count_before(place: Any) -> jax.Array:
+        return jnp.clip(
+            jnp.where(fixed < place, jnp.ceil((place - fixed) / fixed_step), 0), 0, count
+        )
+
+    before = count_before(np.where(pixels < 0, -_SLACK, 0).astype(pixels.dtype))
+    end = jnp.where(pixels == last, count_before(1 + _SLACK), jnp.roll(before, -1, axis=2))
     share = jnp.where(pixels <= last, (end - before) / count, 0)
     centre = lowest + (before + end - 1) / 2 * step
     centre = straight_through(jnp.clip(centre, 0, 1), slope_of=centre)
