@@ -96,6 +96,20 @@ def test_a_fused_function_is_transformed(wrap, arrays):
     assert_all_close(*(jax.jit(wrap(f))(*arrays) for f in (fuse(model), model)), 1e-4)
 
 
+def test_members_that_share_their_input_share_its_statistics(arrays):
+    def layer(x, scale):
+        return normalised(x, (0, 1, 2)) * scale, x.mean((0, 1, 2))
+
+    def by_hand(x, scale):
+        mean = x.mean((0, 1, 2))
+        return (x - mean) * jax.lax.rsqrt(x.var((0, 1, 2)) + 1e-3) * scale, mean
+
+    x, scales = arrays[0], arrays[1][0, 0]
+    assert counts_of(by_hand, x, scales[0]) == {"batch_norm": 1}
+    members = (jax.vmap(f, (None, 0), (0, None)) for f in (fuse(by_hand), layer))
+    assert_all_close(*(jax.jit(with_gradients(f))(x, scales) for f in members))
+
+
 def test_outside_grad_it_is_right_too(arrays):
     gradient = _energy(model)
     assert_all_close(*(jax.jit(f)(*arrays) for f in (fuse(gradient), gradient)), 1e-4)

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._core import ffi
 from jax_ops._core.checks import wide_dtype
+from jax_ops._core.xla_tricks import straight_through
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,17 @@ def batch_norm(
 
     Without `given` statistics, it takes those of the batch. The arguments are not checked.
     """
-    y, statistics, count = _on_rows(x, mask, scale, bias, residual, given, epsilon, options)
+    rows = range(x.ndim - 1)
+    vectors = jax.tree.map(
+        lambda vector: jax.lax.expand_dims(vector.astype(wide_dtype(x.dtype)), rows),
+        (scale, bias, given),
+    )
+    count = _total(mask.sum(dtype=jnp.int32), options) if given is None else jnp.int32(0)
+    run = _normalise if options.implementation == "xla" else _with_native_derivative
+    scale, bias, given = vectors
+    inputs = _Inputs(x, residual, scale, bias, given, jnp.asarray(epsilon, scale.dtype))
+    y, statistics = run(inputs, mask, count, options)
+    statistics = jax.tree.map(lambda vector: jax.lax.squeeze(vector, rows), statistics)
     # The statistics leave only for the running averages, which take no gradient.
     return y, jax.lax.stop_gradient(statistics), count
 
@@ -72,30 +83,18 @@ def of_whole_batch(
 ) -> Any:
     """The result where every row is real, and the batch's statistics, which have a gradient."""
     mask = jnp.ones_like(x, bool, shape=x.shape[:-1])
-    return _on_rows(x, mask, scale, bias, residual, None, epsilon, options)[:2]
-
-
-def _on_rows(
-    x: Any,
-    mask: Any,
-    scale: Any,
-    bias: Any,
-    residual: Any,
-    given: Any,
-    epsilon: Any,
-    options: Options,
-) -> tuple[jax.Array, Statistics, jax.Array]:
-    rows = range(x.ndim - 1)
-    vectors = jax.tree.map(
-        lambda vector: jax.lax.expand_dims(vector.astype(wide_dtype(x.dtype)), rows),
-        (scale, bias, given),
+    y, (mean, variance), _ = batch_norm(
+        x, mask, scale, bias, residual, None, epsilon, options=options
     )
-    count = _total(mask.sum(dtype=jnp.int32), options) if given is None else jnp.int32(0)
-    run = _normalise if options.implementation == "xla" else _with_native_derivative
-    scale, bias, given = vectors
-    inputs = _Inputs(x, residual, scale, bias, given, jnp.asarray(epsilon, scale.dtype))
-    y, statistics = run(inputs, mask, count, options)
-    return y, jax.tree.map(lambda vector: jax.lax.squeeze(vector, rows), statistics), count
+    # Few programs use this gradient. It is plain JAX, and is dropped from the others.
+    centred, rows = (
+        x.astype(mean.dtype) - jax.lax.broadcast_to_rank(mean, x.ndim),
+        tuple(range(x.ndim - 1)),
+    )
+    return y, Statistics(
+        straight_through(mean, slope_of=centred.mean(rows)),
+        straight_through(variance, slope_of=centred.var(rows)),
+    )
 
 
 def _total(own: jax.Array, options: Options) -> jax.Array:
@@ -164,7 +163,7 @@ def _derivative(options: Options, primals: Any, tangents: Any) -> Any:
     )
     line = jnp.stack([changes.bias - gain * moved.mean, of_gain], -2)
     (through_vectors,) = _change_by_vectors(*saved, line, **layout)
-    return (y, statistics), (direct + through_vectors, moved)
+    return (y, statistics), (direct + through_vectors, jax.tree.map(jnp.zeros_like, statistics))
 
 
 # The kernels and their twins. csrc/batch_norm/problem.h has the formulas. Each takes x, the mask
