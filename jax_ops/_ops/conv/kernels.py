@@ -24,7 +24,7 @@ def convolve(x: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Optio
     scale, offset = jax.tree.map(lambda vector: vector.astype(wide), epilogue[:2])
     function = plain.convolve if options.implementation == "xla" else _native
     epilogue = Epilogue(scale, offset, epilogue.residual)
-    return plain.keeping_maps_whole(lambda *both: function(*both, epilogue, options), x, kernel)
+    return plain.keeping_maps_whole(lambda x, w: function(x, w, epilogue, options), x, kernel)
 
 
 def _run(images: jax.Array, kernel: jax.Array, epilogue: Epilogue, options: Options) -> jax.Array:

@@ -16,7 +16,8 @@ import numpy as np
 from jax_ops._core import ffi
 from jax_ops._core.checks import wide_dtype
 from jax_ops._core.xla_tricks import keep_whole, not_folded
-from jax_ops._ops.conv.dtypes import Convolve, gradient_dtype, in_dtype_of_images
+from jax_ops._ops.conv.dtypes import gradient_dtype, in_dtype_of_images
+from jax_ops._ops.conv.plain import keeping_maps_whole
 
 Precision = jax.lax.PrecisionLike
 
@@ -24,7 +25,7 @@ Precision = jax.lax.PrecisionLike
 def twin(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
     """NHWC images by an HWIO kernel, with JAX's own gradients."""
     convolve = functools.partial(direct, precision=precision)
-    return _keeping_maps_whole(functools.partial(in_dtype_of_images, convolve), x, kernel)
+    return keeping_maps_whole(functools.partial(in_dtype_of_images, convolve), x, kernel)
 
 
 def forward(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
@@ -60,16 +61,6 @@ ordered = ffi.differentiable(
 
 def _margins(kernel: jax.Array) -> list[tuple[int, int]]:
     return [((extent - 1) // 2, extent // 2) for extent in kernel.shape[:2]]
-
-
-def _keeping_maps_whole(convolve: Convolve, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """XLA miscompiles some convolutions that are sharded along anything but the batch.
-
-    The norms need each sample whole in any case.
-    """
-    x = keep_whole(x, (1, 2, 3), beside=kernel)
-    kernel = keep_whole(kernel, range(4), beside=x)
-    return keep_whole(convolve(x, kernel), (1, 2, 3))
 
 
 def direct(x: jax.Array, kernel: jax.Array, precision: Precision) -> jax.Array:
@@ -138,9 +129,7 @@ _convolution = ffi.Kernel(
 
 
 def _run(images: jax.Array, kernel: jax.Array, options: _Options) -> jax.Array:
-    return _keeping_maps_whole(
-        lambda *both: _convolution(*both, options=options)[0], images, kernel
-    )
+    return keeping_maps_whole(lambda *both: _convolution(*both, options=options)[0], images, kernel)
 
 
 @dataclasses.dataclass(frozen=True)
