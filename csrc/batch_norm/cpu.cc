@@ -80,9 +80,11 @@ struct Sweep {
       Pair<Vec<A>> total = {};
       for (int index = 0; index < count; ++index) {
         const int64_t at = starts[index] + left;
+        // The band is read down its columns, but a later one is fetched in the order of memory.
+        const int64_t in_order = starts[0] + left * kBandRows + index * kLanes<A>;
         const auto read = [&](const T* array, bool present) JAX_OPS_INLINE_LAMBDA {
           if (!present) return Vec<A>{};
-          Prefetch(array + at, ahead);
+          Prefetch(array + in_order, ahead);
           return Load(array + at, lanes);
         };
         const auto [first, second] = Compute<kPass>(
