@@ -36,7 +36,6 @@ __all__ = [
     "Tracer",
     "ad",
     "batching",
-    "dce_rules",
     "ir",
     "jaxprs_in_params",
     "mlir",
@@ -100,9 +99,22 @@ def in_place_of(equation: Any, *calls: Any) -> Iterator[None]:
         yield
 
 
+def is_offloaded(equation: Any) -> bool:
+    """Whether `compute_on` has marked it. Later versions of JAX wrap it in a call of their own."""
+    return bool(getattr(equation.ctx, "compute_type", None))
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and the values of its constants. JAX keeps some closed over them, and others not."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def register_pruning(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """`rule` takes the results in use and the equation, and gives the operands in use and its rest.
+
+    Some versions of JAX pass more between those two arguments.
+    """
+    dce_rules[primitive] = lambda is_used, *others: rule(is_used, others[-1])
 
 
 def register_at_once(name: str, handler: Any) -> None:

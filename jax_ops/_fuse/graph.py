@@ -11,7 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._core.unpromised import Literal, ShapedArray, Tracer, jaxprs_in_params, open_jaxpr
+from jax_ops._core.unpromised import (
+    Literal,
+    ShapedArray,
+    Tracer,
+    is_offloaded,
+    jaxprs_in_params,
+    open_jaxpr,
+)
 
 # These give their operand's elements in the same order.
 KEEP_ORDER = frozenset({"reshape", "squeeze", "copy", "pvary", "convert_element_type"})
@@ -201,7 +208,7 @@ def _is_worth_opening(equation: Any) -> bool:
     layouts = *params["in_layouts"], *params["out_layouts"]
     if any(isinstance(own, jax.sharding.Sharding) for own in shardings) or any(layouts):
         return False
-    if params["compiler_options_kvs"] or equation.ctx.compute_type:
+    if params["compiler_options_kvs"] or is_offloaded(equation):
         return False
     jaxpr = open_jaxpr(params["jaxpr"])[0]
     return holds(equation, ANCHORS) or all(own.primitive.name in _PARTS for own in jaxpr.eqns)

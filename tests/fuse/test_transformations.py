@@ -159,6 +159,7 @@ def test_a_jit_with_shardings_keeps_them(arrays):
     assert_close(found, convolve(*arrays))
 
 
+@pytest.mark.cuda_module
 def test_it_is_exported(arrays):
     export = functools.partial(jax.export.export, disabled_checks=jax_ops.export_checks())
     stored = export(jax.jit(fuse(model)), platforms=["cpu", "cuda"])(*arrays).serialize()

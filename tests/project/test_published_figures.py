@@ -41,11 +41,12 @@ def test_each_row_has_the_common_range_and_the_worst_case_of_any_run(runs):
     store(runs / "standard.json", {"lsq-a": 4, "lsq-b": 2, "octree-32": 5, "octree-build": 7})
     store(runs / "neighbours.json", {"lsq-c": 50, "octree-build-room": 0.5, "newop-wide": 9})
     store(runs / "fused.json", {"lsq-d": 3})
+    store(runs / "voxels.json", {"lsq-e": 3})
     store(runs / "bfloat16.json", {"lsq-a": 1.5})
     store(runs / "odd.json", {"sparse-conv-0": 0.25})
     table = publish.with_tables("<!-- table: leads --><!-- end -->")
     assert re.findall(r"^\| (.*) \|$", table, re.M)[1:] == [
-        "LSQ | 2.00 to 4.0 | 1.50 | 5",
+        "LSQ | 2.00 to 4.0 | 1.50 | 6",
         "Octree convolution and interpolation | 5.0 | 0.25 | 2",
         "Building an octree | 7.0 | 0.50 | 2",
         "newop |  | 9.0 | 1",

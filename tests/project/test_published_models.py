@@ -13,7 +13,7 @@ from examples.diffusion import unet
 from examples.pretrained.task import logit_error, predict
 from jax_ops.nnx import calibrate, fit_rounding, quantize_model, to_onnx
 from tests.project.running import numbers, run_example
-from tests.support import distilgpt2
+from tests.support import distilgpt2, sampling
 from tests.support.arrays import normal
 from tests.support.outside import peer, published
 
@@ -48,7 +48,7 @@ def test_resnet18_is_fitted_at_4_bits_and_runs_on_integers(tmp_path):
 
 
 def test_smollm2_loads_with_its_perplexity(monkeypatch, standard_promotion, quick_compiles):
-    """Fitting it takes minutes, so distilgpt2 stands in for that below."""
+    """Fitting it takes minutes, so under `make test-all` distilgpt2 stands in for that below."""
     needs_the_extras()
     from examples.pretrained import smollm
 
@@ -80,9 +80,10 @@ def test_distilgpt2_keeps_its_perplexity_in_jax_and_in_onnxruntime(
 
     quantized = quantize_model(model, weight_bits=4)
     nearest = smollm.perplexity(functools.partial(predict, quantized), unseen)
-    fit_rounding(quantized, seen)
-    fitted = smollm.perplexity(functools.partial(predict, quantized), unseen)
-    assert fitted < nearest < 1.2 * exact
+    assert nearest < 1.2 * exact
+    if sampling.EXHAUSTIVE == "all":  # It takes minutes, and the ResNet above is always fitted.
+        fit_rounding(quantized, seen)
+        assert smollm.perplexity(functools.partial(predict, quantized), unseen) < nearest
     file = to_onnx(quantized, seen[0]).SerializeToString()
     (logits,) = onnxruntime.InferenceSession(file).run(None, {"in_0": unseen[0]})
     assert (

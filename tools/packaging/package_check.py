@@ -136,6 +136,11 @@ def check_newest(folder: pathlib.Path, python: str) -> None:
     files = CONTRACT, "tests/call_layer/test_partitioner.py", "tests/call_layer/test_refusal.py"
     # This wheel has no CUDA module.
     place.python(*pytest, *files, "-k", chosen, "-m", "not large and not cuda_module")
+    # The fuse pass reads the equations that JAX traces, and those change between versions.
+    patterns = (
+        f"tests/fuse/test_{kind}.py" for kind in ("convolutions", "norms", "transformations")
+    )
+    place.python(*pytest, *patterns, "-m", "not cuda_module")
 
     place.install(f"{wheel}[flax]", "optax", "orbax-checkpoint")  # It may need an earlier JAX.
     place.python(*pytest, "tests/layers/test_layers.py", "tests/quantization/test_steps.py")

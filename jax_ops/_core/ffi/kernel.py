@@ -144,7 +144,7 @@ class Kernel:
                     return [place in operands[taken] for place in operands], part
             return [True] * len(operands), equation
 
-        unpromised.dce_rules[self._primitive] = narrowed
+        unpromised.register_pruning(self._primitive, narrowed)
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):
