@@ -10,7 +10,7 @@ import jax_ops.linen
 import jax_ops.nnx as ours
 from examples.backbone import in_spconv, scans
 from jax_ops import voxels
-from tests.ops import spconv_cases
+from tests.support import spconv_cases
 from tests.support import voxels as brute_force
 from tests.support.arrays import assert_close, normal
 from tests.support.data import load, recorded, state_dict

@@ -1,6 +1,6 @@
 """A small UNet with all three of spconv's layers, at seeded random sizes.
 
-`python -m tests.ops.spconv_cases` records a few of them in tests/data/spconv.
+`python -m tests.support.spconv_cases` records a few of them in tests/data/spconv.
 """
 
 import numpy as np
